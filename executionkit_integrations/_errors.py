@@ -1,0 +1,92 @@
+"""Our errors and our warning category."""
+
+from datetime import datetime
+from functools import cache
+from typing import Any, Self, TypeVar
+
+
+class CostWarning(UserWarning):
+    """A total may differ from the bill. The message says why, and what to do."""
+
+
+class BudgetError(Exception):
+    """The base of every error that a budget raises."""
+
+    def __copy__(self) -> Self:
+        return _rebuild(type(self), self.args, vars(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The other side may lack the framework, so send the plain class and no reply.
+        plain = getattr(self, "_plain", type(self))
+        state = {name: value for name, value in vars(self).items() if name != "response"}
+        return _rebuild, (plain, self.args, state)
+
+
+class BudgetExceededError(BudgetError):
+    """A budget has reached its cap, or has too little left for a call.
+
+    Attributes:
+        budget: The name of the budget that stopped the call; None if it has none.
+        max_cost: Its cap.
+        spent: What it has spent in this period.
+        resets_at: When its period turns; None if it has no period.
+        response: The framework's reply, on the error of the call that paid for it.
+    """
+
+    response: Any = None
+
+    def __init__(
+        self,
+        message: str = "The budget is spent.",
+        *,
+        budget: str | None = None,
+        max_cost: float = 0.0,
+        spent: float = 0.0,
+        resets_at: datetime | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.budget = budget
+        self.max_cost = max_cost
+        self.spent = spent
+        self.resets_at = resets_at
+
+
+class UnknownModelError(BudgetError):
+    """The model has no rate, so the call was not sent."""
+
+
+class BudgetBusyError(BudgetError):
+    """Running calls hold what is left and waiting did not free it, so the call was not sent."""
+
+
+class StoreUnavailableError(BudgetError):
+    """The store cannot be used, so the call was not sent or the totals were not read."""
+
+
+_Error = TypeVar("_Error", bound=BudgetError)
+
+
+def recast(error: _Error, *bases: type[Exception]) -> _Error:
+    """Copy an error into a subclass that is also one of a framework's own."""
+    subclass = _subclass(getattr(error, "_plain", type(error)), bases)
+    copy: _Error = _rebuild(subclass, error.args, vars(error))
+    copy.__cause__ = error.__cause__
+    return copy
+
+
+def missing_extra(extra: str, package: str) -> ImportError:
+    return ImportError(
+        f"This needs {package}, which comes with the {extra!r} extra. Install it with: "
+        f'pip install "executionkit-integrations[{extra}]"'
+    )
+
+
+@cache
+def _subclass(plain: type, bases: tuple[type, ...]) -> type[Any]:
+    return type(plain.__name__, (plain, *bases), {"_plain": plain, "__module__": __package__})
+
+
+def _rebuild(kind: type[_Error], args: tuple[Any, ...], state: dict[str, Any]) -> _Error:
+    error = kind.__new__(kind, *args)
+    vars(error).update(state)
+    return error

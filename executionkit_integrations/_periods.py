@@ -1,0 +1,101 @@
+"""Calendar periods in a time zone."""
+
+import time
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from functools import lru_cache
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+Per = Literal["hour", "day", "week", "month"]
+
+# The order of `Slot.periods`. None is all time.
+KINDS: tuple[Per | None, ...] = (None, "month", "week", "day", "hour")
+ALL_TIME = "all"
+FIRST_DAY, LAST_DAY = "0000-00-00", "9999-99-99"
+
+_QUARTER_HOUR = 900
+
+
+class Slot(NamedTuple):
+    """One local hour, and the periods that it lies in."""
+
+    day: str  # "2026-12-25"
+    hour: int  # When the hour began, in seconds since the epoch.
+    periods: tuple[str, ...]  # Their ids, in the order of KINDS.
+
+
+class Calendar:
+    """Tells the slot of the present moment in one time zone."""
+
+    def __init__(self, zone: tzinfo) -> None:
+        self.zone = zone
+        self._latest = (-1.0, Slot("", 0, ()))
+
+    def now(self) -> Slot:
+        # Every zone's offsets and clock changes fall on quarter hours.
+        quarter = wall_clock() // _QUARTER_HOUR
+        latest = self._latest
+        if latest[0] != quarter:
+            latest = self._latest = (quarter, self._slot_at(int(quarter) * _QUARTER_HOUR))
+        return latest[1]
+
+    def end_of(self, slot: Slot, per: Per | None) -> datetime | None:
+        """When the period of this kind that holds the slot turns."""
+        if per is None:
+            return None
+        if per == "hour":
+            moment = slot.hour + _QUARTER_HOUR
+            while self._slot_at(moment).hour <= slot.hour:
+                moment += _QUARTER_HOUR
+        else:
+            next_day = datetime.fromisoformat(days_of(slot, per)[1]) + timedelta(days=1)
+            # The trip through a timestamp moves a midnight that the clocks skip.
+            moment = int(next_day.replace(tzinfo=self.zone).timestamp())
+        return datetime.fromtimestamp(moment, self.zone)
+
+    def _slot_at(self, moment: int) -> Slot:
+        local = datetime.fromtimestamp(moment, self.zone)
+        return slot_of(local.date().isoformat(), moment - local.minute * 60)
+
+
+def wall_clock() -> float:
+    return time.time()
+
+
+def slot_of(day: str, hour: int) -> Slot:
+    year, week, _ = date.fromisoformat(day).isocalendar()
+    return Slot(day, hour, (ALL_TIME, day[:7], f"{year}-W{week:02d}", day, f"H{hour}"))
+
+
+def days_of(slot: Slot, per: Per | None) -> tuple[str, str]:
+    """The first and last day of the period of this kind that holds the slot."""
+    if per is None:
+        return FIRST_DAY, LAST_DAY
+    first = last = date.fromisoformat(slot.day)
+    if per == "week":
+        first -= timedelta(days=first.weekday())
+        last = first + timedelta(days=6)
+    elif per == "month":
+        first = first.replace(day=1)
+        last = (first + timedelta(days=31)).replace(day=1) - timedelta(days=1)
+    return first.isoformat(), last.isoformat()
+
+
+def calendar_for(timezone: object) -> Calendar:
+    if isinstance(timezone, tzinfo):
+        return Calendar(timezone)
+    if not isinstance(timezone, str):
+        raise TypeError(f"timezone must be a name or a tzinfo, not {type(timezone).__name__}.")
+    return _named_calendar(timezone)
+
+
+@lru_cache(maxsize=64)
+def _named_calendar(name: str) -> Calendar:
+    try:
+        # UTC needs no zone database, which Windows lacks.
+        return Calendar(UTC if name == "UTC" else ZoneInfo(name))
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(
+            f"timezone {name!r} is not known. Use a name such as 'Europe/Paris'; "
+            "on a system with no zone database, pip install tzdata."
+        ) from None

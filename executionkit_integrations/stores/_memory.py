@@ -1,0 +1,268 @@
+"""The default store: one process, nothing on disk."""
+
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from .._names import is_within
+from .._periods import KINDS, Per, Slot, days_of, slot_of
+from .._usage import Tally
+from ._base import (
+    MAX_STEPS_PER_DAY,
+    OTHER_STEPS,
+    Account,
+    Balance,
+    Entry,
+    Hold,
+    Label,
+    Limit,
+    OpenHold,
+    Row,
+)
+
+_RECENT_IDS = 1024
+_WEEK = 7 * 86400
+
+# A tally is kept as one integer with a field of bits for each count. Every call adds it to
+# five periods and a row, and this makes each of those a single addition.
+_BITS = 100
+_FIELD = (1 << _BITS) - 1
+
+
+def _pack(tally: Tally) -> int:
+    packed = 0
+    for count in reversed(tally):
+        packed = packed << _BITS | count
+    return packed
+
+
+def _unpack(packed: int) -> Tally:
+    return Tally(*(packed >> _BITS * index & _FIELD for index in range(len(Tally._fields))))
+
+
+class _Total:
+    __slots__ = ("last_hour", "packed", "reserved")
+
+    def __init__(self) -> None:
+        self.packed = self.reserved = self.last_hour = 0
+
+
+class _Budget:
+    __slots__ = ("_current", "_slot", "claims", "keep_until", "label", "rows", "totals")
+
+    def __init__(self) -> None:
+        self.totals: dict[str, _Total] = {}
+        self.rows: dict[tuple[str, int, str, str], int] = {}
+        self.keep_until: dict[str, int] = {}
+        self.claims: dict[tuple[str, str], str] = {}
+        self.label: Label | None = None
+        self._slot: Slot | None = None
+        self._current: list[_Total] = []
+
+    def totals_at(self, slot: Slot) -> list[_Total]:
+        if slot is not self._slot:
+            totals = [self.totals.setdefault(period, _Total()) for period in slot.periods]
+            for total in totals:
+                total.last_hour = max(total.last_hour, slot.hour)
+            self._drop_old(slot.hour)
+            self._slot, self._current = slot, totals
+        return self._current
+
+    def _drop_old(self, now: int) -> None:
+        for period, total in list(self.totals.items()):
+            if total.last_hour < now - _WEEK and not total.reserved:
+                del self.totals[period]
+        self.claims = {key: token for key, token in self.claims.items() if key[0] in self.totals}
+        if old := {day for day, until in self.keep_until.items() if until <= now}:
+            self.rows = {key: packed for key, packed in self.rows.items() if key[0] not in old}
+            self.keep_until = {d: until for d, until in self.keep_until.items() if d not in old}
+
+
+class MemoryStore:
+    """Keeps the `Store` contract for one tree of budgets."""
+
+    def __init__(self) -> None:
+        # Re-entrant: the garbage collector can close a stream, and so settle, at any point.
+        self._lock = threading.RLock()
+        self._budgets: dict[str, _Budget] = {}
+        self._holds: dict[str, tuple[Hold, float]] = {}
+        self._next_lapse = math.inf
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._lapsed: dict[str, Entry] = {}
+        self._steps: dict[str, set[str]] = {}
+
+    @property
+    def identity(self) -> str:
+        return f"memory:{id(self)}"
+
+    def reserve(
+        self, root: str, hold: Hold, limits: Sequence[Limit], lease: float
+    ) -> tuple[bool, list[Balance]]:
+        with self._lock:
+            now = self._lapse_due()
+            fits = True
+            balances = []
+            for budget, period, ceiling in limits:
+                total = self._total(budget, period)
+                spent = total.packed & _FIELD
+                balances.append((spent, total.reserved))
+                if spent + total.reserved > ceiling:
+                    fits = False
+            hold_id = hold.id
+            if hold_id in self._holds or hold_id in self._ended or hold_id in self._lapsed:
+                return True, balances
+            if fits:
+                self._holds[hold_id] = (hold, now + lease)
+                if now + lease < self._next_lapse:
+                    self._next_lapse = now + lease
+                self._add_reserved(hold, 1)
+            return fits, balances
+
+    def settle(
+        self, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
+    ) -> list[int]:
+        with self._lock:
+            self._lapse_due()
+            if hold_id not in self._ended:
+                self._ended[hold_id] = None
+                if len(self._ended) > _RECENT_IDS:
+                    self._ended.popitem(last=False)
+                if held := self._holds.pop(hold_id, None):
+                    self._add_reserved(held[0], -1)
+                elif estimate := self._lapsed.pop(hold_id, None):
+                    self._book(estimate, -1)
+                if entry:
+                    self._book(entry, 1)
+            return [self._total(budget, period).packed & _FIELD for budget, period in watch]
+
+    def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
+        with self._lock:
+            self._lapse_due()
+            totals = [self._total(budget, period) for budget, period in accounts]
+            return [(_unpack(total.packed), total.reserved) for total in totals]
+
+    def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
+        with self._lock:
+            until = self._lapse_due() + lease
+            self._next_lapse = min(self._next_lapse, until)
+            for hold_id in hold_ids:
+                if held := self._holds.get(hold_id):
+                    self._holds[hold_id] = (held[0], until)
+
+    def holds(self, root: str, budget: str) -> list[OpenHold]:
+        with self._lock:
+            self._lapse_due()
+            holds = [hold for hold, _ in list(self._holds.values())]
+        return [
+            OpenHold((entry := hold.estimate()).model, entry.step, amount)
+            for hold in holds
+            for key, amount in hold.amounts
+            if key == budget
+        ]
+
+    def rows(
+        self, root: str, budget: str, first_day: str, last_day: str, *, descendants: bool
+    ) -> list[Row]:
+        with self._lock:
+            self._lapse_due()
+            return [
+                Row(key, *row, _unpack(packed))
+                for key in (self._subtree(budget) if descendants else [budget])
+                if key in self._budgets
+                for row, packed in self._budgets[key].rows.copy().items()
+                if packed and first_day <= row[0] <= last_day
+            ]
+
+    def budgets(self) -> list[tuple[str, Label | None]]:
+        with self._lock:
+            return [(key, budget.label) for key, budget in self._budgets.copy().items()]
+
+    def claim(self, root: str, account: Account, name: str, token: str) -> bool:
+        with self._lock:
+            return self._budget(account[0]).claims.setdefault((account[1], name), token) == token
+
+    def reset(self, root: str, budget: str, slot: Slot, per: Per | None) -> None:
+        first_day, last_day = days_of(slot, per)
+
+        def covers(day: str, hour: int) -> bool:
+            return hour == slot.hour if per == "hour" else first_day <= day <= last_day
+
+        with self._lock:
+            self._lapse_due()
+            for state in map(self._budget, self._subtree(budget)):
+                for row in [row for row in state.rows.copy() if covers(row[0], row[1])]:
+                    packed = state.rows.pop(row)
+                    for period in slot_of(row[0], row[1]).periods:
+                        if period in state.totals:
+                            state.totals[period].packed -= packed
+                for period in (slot.periods[KINDS.index(per)], slot.periods[-1]):
+                    if period in state.totals:
+                        state.totals[period].packed = 0
+                state.claims.clear()
+            for hold_id, entry in self._lapsed.copy().items():
+                if covers(entry.slot.day, entry.slot.hour):
+                    kept = [pair for pair in entry.tallies if not is_within(pair[0], budget)]
+                    self._lapsed[hold_id] = entry._replace(tallies=kept)
+
+    def close(self) -> None:
+        pass
+
+    def _budget(self, key: str) -> _Budget:
+        return self._budgets.get(key) or self._budgets.setdefault(key, _Budget())
+
+    def _subtree(self, budget: str) -> list[str]:
+        return [key for key in list(self._budgets) if is_within(key, budget)]
+
+    def _total(self, budget: str, period: str) -> _Total:
+        try:
+            return self._budgets[budget].totals[period]
+        except KeyError:
+            return _Total()
+
+    def _add_reserved(self, hold: Hold, sign: int) -> None:
+        for budget, amount in hold.amounts:
+            amount *= sign
+            for total in self._budget(budget).totals_at(hold.slot):
+                total.reserved += amount
+
+    def _book(self, entry: Entry, sign: int) -> None:
+        slot, hourly, keep_until, model, step, tallies, labels = entry
+        if step not in self._steps.get(slot.day, ()):
+            step = self._admit_step(slot.day, step)
+        row = (slot.day, slot.hour if hourly else 0, model, step)
+        for key, tally in tallies:
+            packed = _pack(tally) * sign
+            budget = self._budget(key)
+            for total in budget.totals_at(slot):
+                total.packed += packed
+            budget.rows[row] = budget.rows.get(row, 0) + packed
+            budget.keep_until[slot.day] = keep_until
+        for key, label in labels:
+            self._budget(key).label = label
+
+    def _admit_step(self, day: str, step: str) -> str:
+        steps = self._steps.setdefault(day, set())
+        if len(self._steps) > 7:
+            del self._steps[min(self._steps)]
+        if len(steps) >= MAX_STEPS_PER_DAY:
+            return OTHER_STEPS
+        steps.add(step)
+        return step
+
+    def _lapse_due(self) -> float:
+        """Lapse the holds whose lease has ended, and return the time."""
+        now = time.monotonic()
+        if now >= self._next_lapse:
+            self._next_lapse = math.inf
+            for hold_id, (hold, until) in self._holds.copy().items():
+                if until > now:
+                    self._next_lapse = min(self._next_lapse, until)
+                elif self._holds.pop(hold_id, None):
+                    self._add_reserved(hold, -1)
+                    estimate = self._lapsed[hold_id] = hold.estimate()
+                    self._book(estimate._replace(labels=()), 1)
+            while len(self._lapsed) > 100 * _RECENT_IDS:
+                del self._lapsed[next(iter(self._lapsed))]
+        return now
