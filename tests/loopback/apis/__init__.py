@@ -1,0 +1,16 @@
+"""One module for each API.
+
+Each has a `NAME`, a `PATH` pattern, `read(request)` to fill in the request's attributes,
+`whole(request, answer)` for a JSON body, `stream(request, answer)` for frames of `STREAM_TYPE`,
+and `error(status, message)`.
+"""
+
+import re
+
+from . import anthropic, openai_chat, openai_embeddings
+
+_APIS = [openai_chat, openai_embeddings, anthropic]
+
+
+def find(path):
+    return next((api for api in _APIS if re.search(api.PATH, path.partition("?")[0])), None)

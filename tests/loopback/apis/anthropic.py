@@ -1,0 +1,94 @@
+"""Anthropic's messages."""
+
+from .frames import SSE, named_sse
+
+NAME = "anthropic"
+PATH = r"/v1/messages$"
+STREAM_TYPE = SSE
+
+
+def error(status, message):
+    kinds = {400: "invalid_request_error", 429: "rate_limit_error", 529: "overloaded_error"}
+    return {"type": "error", "error": {"type": kinds.get(status, "api_error"), "message": message}}
+
+
+def read(request):
+    request.model = request["model"]
+    request.stream = bool(request.get("stream"))
+    request.limit = request["max_tokens"]
+    tools = request.get("tools") or ()
+    request.tools = [(t["name"], t["input_schema"]) for t in tools if "input_schema" in t]
+    choice = request.get("tool_choice") or {}
+    request.forced_tool = choice.get("name") or choice.get("type") == "any" or None
+    output = (request.get("output_config") or {}).get("format") or request.get("output_format")
+    request.output_schema = output and output["schema"]
+
+
+def whole(request, answer):
+    content = [{"type": "text", "text": answer.text}] if answer.words else []
+    content += [_tool_use(call, call.arguments) for call in answer.calls]
+    return {**_head(answer), "content": content, **_stop(answer), **answer.usage("usage", _usage)}
+
+
+def stream(request, answer):
+    start = {**_head(answer), "content": [], "stop_reason": None, "stop_sequence": None}
+    yield named_sse("message_start", message=start | answer.usage("usage", _opening_usage))
+    for index, (block, deltas) in enumerate(_blocks(answer)):
+        yield named_sse("content_block_start", index=index, content_block=block)
+        for delta in deltas:
+            yield named_sse("content_block_delta", index=index, delta=delta, is_chunk=True)
+        yield named_sse("content_block_stop", index=index)
+    yield named_sse("message_delta", delta=_stop(answer), **answer.usage("usage", _running_usage))
+    yield named_sse("message_stop")
+
+
+def _blocks(answer):
+    if answer.words:
+        deltas = ({"type": "text_delta", "text": word} for word in answer.words)
+        yield {"type": "text", "text": ""}, deltas
+    for call in answer.calls:
+        yield _tool_use(call, {}), [{"type": "input_json_delta", "partial_json": call.json}]
+
+
+def _head(answer):
+    model = answer.billed.model
+    return {"id": f"msg_{answer.id}", "type": "message", "role": "assistant", "model": model}
+
+
+def _tool_use(call, arguments):
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _stop(answer):
+    reason = answer.finish_reason(stop="end_turn", length="max_tokens", tool="tool_use")
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _running_usage(billed):
+    """`message_delta` has neither the tier nor the lifetimes of cache writes."""
+    usage = {
+        "input_tokens": billed.uncached_input_tokens,
+        "cache_read_input_tokens": billed.cache_read_tokens,
+        "cache_creation_input_tokens": billed.cache_write_tokens,
+        "output_tokens": billed.output_tokens,
+    }
+    if billed.searches:
+        usage["server_tool_use"] = {"web_search_requests": billed.searches, "web_fetch_requests": 0}
+    return usage
+
+
+def _usage(billed):
+    return {
+        **_running_usage(billed),
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": billed.cache_write_5m_tokens,
+            "ephemeral_1h_input_tokens": billed.cache_write_1h_tokens,
+        },
+        "service_tier": billed.tier or "standard",
+    }
+
+
+def _opening_usage(billed):
+    usage = _usage(billed) | {"output_tokens": min(1, billed.output_tokens)}
+    usage.pop("server_tool_use", None)
+    return usage

@@ -1,0 +1,83 @@
+"""LangChain's real integration classes, pointed at a provider (or its URL), with no retries.
+
+Keyword arguments go to the class. Imports are lazy, so that a test needs only what it uses.
+"""
+
+KEY = "loopback"
+
+
+def _openai_options(provider, model):
+    return {"model": model, "base_url": f"{provider}/v1", "api_key": KEY, "max_retries": 0}
+
+
+def openai_chat(provider, **options):
+    from langchain_openai import ChatOpenAI
+
+    return ChatOpenAI(**_openai_options(provider, "gpt-4o") | options)
+
+
+def openai_responses(provider, **options):
+    return openai_chat(provider, use_responses_api=True, **options)
+
+
+def openai_completions(provider, **options):
+    from langchain_openai import OpenAI
+
+    return OpenAI(**_openai_options(provider, "gpt-3.5-turbo-instruct") | options)
+
+
+def openai_embeddings(provider, **options):
+    from langchain_openai import OpenAIEmbeddings
+
+    # Checking the length would download a tokenizer.
+    defaults = {"check_embedding_ctx_length": False}
+    defaults |= _openai_options(provider, "text-embedding-3-small")
+    return OpenAIEmbeddings(**defaults | options)
+
+
+def azure(provider, **options):
+    from langchain_openai import AzureChatOpenAI
+
+    defaults = {"azure_deployment": "my-deployment", "api_version": "2024-10-21", "max_retries": 0}
+    return AzureChatOpenAI(azure_endpoint=str(provider), api_key=KEY, **defaults | options)
+
+
+def anthropic(provider, **options):
+    from langchain_anthropic import ChatAnthropic
+
+    defaults = {"model": "claude-sonnet-4-5", "max_tokens": 1024, "max_retries": 0}
+    return ChatAnthropic(base_url=str(provider), api_key=KEY, **defaults | options)
+
+
+def gemini(provider, **options):
+    from langchain_google_genai import ChatGoogleGenerativeAI
+
+    # Google's SDK counts attempts, so 1 means no retry.
+    defaults = {"model": "gemini-2.5-flash", "max_retries": 1, "vertexai": False}
+    return ChatGoogleGenerativeAI(base_url=str(provider), api_key=KEY, **defaults | options)
+
+
+def bedrock(provider, **options):
+    from botocore.config import Config
+    from langchain_aws import ChatBedrockConverse
+
+    return ChatBedrockConverse(
+        endpoint_url=str(provider),
+        region_name="us-east-1",
+        aws_access_key_id=KEY,
+        aws_secret_access_key=KEY,
+        config=Config(retries={"total_max_attempts": 1}),
+        **{"model": "anthropic.claude-sonnet-4-5-20250929-v1:0"} | options,
+    )
+
+
+def ollama(provider, **options):
+    from langchain_ollama import ChatOllama
+
+    return ChatOllama(base_url=str(provider), **{"model": "llama3.2"} | options)
+
+
+def ollama_completions(provider, **options):
+    from langchain_ollama import OllamaLLM
+
+    return OllamaLLM(base_url=str(provider), **{"model": "llama3.2"} | options)
