@@ -7,9 +7,27 @@ and `error(status, message)`.
 
 import re
 
-from . import anthropic, openai_chat, openai_embeddings
+from . import (
+    anthropic,
+    bedrock,
+    gemini,
+    ollama,
+    openai_chat,
+    openai_completions,
+    openai_embeddings,
+    openai_responses,
+)
 
-_APIS = [openai_chat, openai_embeddings, anthropic]
+_APIS = [
+    anthropic,
+    bedrock,
+    gemini,
+    ollama,
+    openai_chat,
+    openai_completions,
+    openai_embeddings,
+    openai_responses,
+]
 
 
 def find(path):
