@@ -1,6 +1,9 @@
 """Fixtures and rules for all the tests."""
 
 import os
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,6 +28,29 @@ settings.load_profile("seeded")
 def provider():
     with Provider() as provider:
         yield provider
+
+
+def pytest_collection_modifyitems(config, items):
+    elsewhere = _markers_for_other_environments()
+    deselected = {item for item in items if any(map(item.get_closest_marker, elsewhere))}
+    config.hook.pytest_deselected(items=list(deselected))
+    items[:] = [item for item in items if item not in deselected]
+
+    if not os.environ.get("REAL_MODEL_URL"):
+        skip = pytest.mark.skip(reason="Set REAL_MODEL_URL to the root of a llama.cpp server.")
+        for item in items:
+            if item.path.is_relative_to(Path(__file__).parent / "real_model"):
+                item.add_marker(skip)
+
+
+def _markers_for_other_environments():
+    """Tests with these markers cannot run here. Another nox session runs them."""
+    markers = []
+    if sys.version_info < (3, 11, 9) or (3, 12) <= sys.version_info < (3, 12, 3):
+        markers.append("executionkit_patterns")
+    if not any(distributions(name="llama-index-llms-anthropic")):
+        markers.append("llama_index_anthropic")
+    return markers
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

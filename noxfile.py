@@ -1,0 +1,127 @@
+"""The project's checks. `nox` runs the quick ones, and `nox -t matrix` the rest."""
+
+import os
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+os.environ.setdefault("UV_LINK_MODE", "copy")
+
+ROOT = Path(__file__).parent.resolve()
+PACKAGE = "executionkit_integrations"
+EXTRAS = list(nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optional-dependencies"])
+EVERYTHING = ("--editable", f".[{','.join(EXTRAS)}]")
+QUICKSTART_EXTRAS = "agents,llama-index"
+OLDEST_PYTHON, *NEWER_PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
+
+matrix = {"default": False, "tags": ["matrix"]}
+
+
+@nox.session
+def lint(session):
+    """Check the style and format of all the code."""
+    session.install("--group", "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Check the package's types, strictly."""
+    session.install(*EVERYTHING, "--group", "types")
+    session.run("mypy")
+
+
+@nox.session
+def imports(session):
+    """Check that imports point down, and that the core imports no framework."""
+    session.install("--group", "lint")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def tests(session):
+    """Run the tests. Arguments after `--` go to pytest."""
+    session.install(*EVERYTHING, "--group", "test")
+    run_pytest(session, *session.posargs)
+
+
+@nox.session
+def llama_index_anthropic(session):
+    """Run the tests of LlamaIndex's Anthropic package, which needs an older SDK."""
+    session.install("--editable", ".[llama-index]", "--group", "test-llama-index-anthropic")
+    session.run("pytest", "tests/llama_index_anthropic")
+
+
+@nox.session(python=NEWER_PYTHONS, **matrix)
+def pythons(session):
+    """Run the tests on a newer Python, without the slow ones on a real model."""
+    session.install(*EVERYTHING, "--group", "test")
+    run_pytest(session, "--ignore=tests/real_model", *session.posargs)
+
+
+@nox.session(python=OLDEST_PYTHON, **matrix)
+def oldest(session):
+    """Run the adapters' and stores' tests on the oldest releases that the extras allow."""
+    pins = str(Path(session.create_tmp(), "oldest.txt"))
+    lowest = ["--all-extras", "--no-deps", "--resolution=lowest-direct", "--upgrade"]
+    session.run("uv", "pip", "compile", "pyproject.toml", *lowest, "--output-file", pins)
+    session.install(*EVERYTHING, "--group", "test-frameworks", "--constraints", pins)
+    run_pytest(
+        session, *session.posargs or ["tests/langchain", "tests/llama_index", "tests/stores"]
+    )
+
+
+@nox.session(**matrix)
+@nox.parametrize("extra", ["", *EXTRAS], ids=["bare", *EXTRAS])
+def installs(session, extra):
+    """Install one extra, or none: its part must work, and the others must name their extra."""
+    session.install("--reinstall-package", PACKAGE, f".[{extra}]" if extra else ".")
+    session.run("python", "tests/installs/smoke.py", *extra.split())
+
+
+@nox.session(**matrix)
+def wheel(session):
+    """Build the wheel from the sdist, check its files, and run the quickstart on it."""
+    with tempfile.TemporaryDirectory() as directory:
+        session.run("uv", "build", "--out-dir", directory)
+        [built] = Path(directory).glob("*.whl")
+        scripts = [path.relative_to(ROOT).as_posix() for path in (ROOT / PACKAGE).rglob("*.lua")]
+        if not scripts:
+            session.error("The package has no Lua scripts to look for in the wheel.")
+        with zipfile.ZipFile(built) as archive:
+            if missing := {f"{PACKAGE}/py.typed", *scripts} - set(archive.namelist()):
+                session.error(f"The wheel lacks {sorted(missing)}.")
+        run_quickstart(session, built.as_uri())
+
+
+@nox.session(**matrix)
+def git_install(session):
+    """Install the last commit from a git URL, and run the quickstart on it."""
+    run_quickstart(session, f"git+{ROOT.as_uri()}")
+
+
+@nox.session(default=False)
+def benchmarks(session):
+    """Measure this package beside the alternatives."""
+    session.install(*EVERYTHING, "--group", "test")
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+def run_pytest(session, *arguments):
+    # Each worker imports both frameworks, so beyond a few they cost more than they save.
+    workers = min(max(os.cpu_count() or 2, 2), 6)
+    session.run("pytest", f"--numprocesses={workers}", "--dist=worksteal", *arguments)
+
+
+def run_quickstart(session, url):
+    """Run outside the checkout, where only the installed package can be imported."""
+    session.install(f"executionkit-integrations[{QUICKSTART_EXTRAS}] @ {url}")
+    with tempfile.TemporaryDirectory() as directory, session.chdir(directory):
+        shutil.copytree(ROOT / "examples", "examples")
+        session.run("python", "examples/quickstart.py", env={"PYTHONPATH": None})
