@@ -91,11 +91,13 @@ def wheel(session):
     with tempfile.TemporaryDirectory() as directory:
         session.run("uv", "build", "--out-dir", directory)
         [built] = Path(directory).glob("*.whl")
-        scripts = [path.relative_to(ROOT).as_posix() for path in (ROOT / PACKAGE).rglob("*.lua")]
-        if not scripts:
-            session.error("The package has no Lua scripts to look for in the wheel.")
+        needed = {
+            path.relative_to(ROOT).as_posix()
+            for path in (ROOT / PACKAGE).rglob("*")
+            if path.suffix in (".py", ".lua", ".sql")
+        }
         with zipfile.ZipFile(built) as archive:
-            if missing := {f"{PACKAGE}/py.typed", *scripts} - set(archive.namelist()):
+            if missing := {f"{PACKAGE}/py.typed", *needed} - set(archive.namelist()):
                 session.error(f"The wheel lacks {sorted(missing)}.")
         run_quickstart(session, built.as_uri())
 
