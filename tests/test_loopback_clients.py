@@ -42,6 +42,23 @@ async def test_langchain_reads_the_text_and_the_billed_usage(provider, make):
     ] == [(call.input_tokens, 10) for call in provider.bill]
 
 
+@pytest.mark.parametrize("make", [make for make in LANGCHAIN_CHAT if make is not lc.ollama])
+def test_langchain_reads_cache_and_reasoning_counts(provider, make):
+    counts = {"cache_read_tokens": 40, "cache_write_1h_tokens": 30, "reasoning_tokens": 5}
+    provider.reply = Reply(input_tokens=100, output_tokens=20, searches=2, **counts)
+    usage = make(provider).invoke("Hello").usage_metadata
+    assert (usage["input_tokens"], usage["output_tokens"]) == (100, 20)
+    assert usage["input_token_details"]["cache_read"] == 40
+
+
+@pytest.mark.parametrize("make", LANGCHAIN_CHAT)
+def test_each_api_cuts_a_stream_at_its_output_limit(provider, make):
+    provider.reply = Reply(output_tokens=50)
+    model = make(provider, **{"num_predict" if make is lc.ollama else "max_tokens": 20})
+    text = "".join(chunk.text for chunk in model.stream("Hello"))
+    assert len(text.split()) == provider.bill.output_tokens == 20
+
+
 @pytest.mark.parametrize("make", LANGCHAIN_CHAT)
 def test_langchain_reads_tool_calls_and_structured_output(provider, make):
     model = make(provider)
