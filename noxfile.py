@@ -41,7 +41,7 @@ def types(session):
 def imports(session):
     """Check that imports point down, and that the core imports no framework."""
     session.install("--group", "lint")
-    session.run("lint-imports", "--no-cache")
+    session.run("lint-imports", "--no-cache", "--no-logo")
 
 
 @nox.session
