@@ -9,6 +9,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.loopback import Provider
+from tests.redis_server import (  # noqa: F401 (importing a fixture registers it)
+    redis_url,
+    shared_redis,
+    shared_url,
+    sqlite_url,
+    store_url,
+)
 
 # These run in an environment of their own, where they are named on the command line.
 collect_ignore = ["llama_index_anthropic"]
