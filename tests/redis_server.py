@@ -1,0 +1,98 @@
+"""A real redis-server on loopback, and the fixtures that hand out stores."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+
+import pytest
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+class RedisServer:
+    """One server process. It can be killed, frozen and started again on the same port."""
+
+    def __init__(self, directory, *options, cluster=False):
+        self._redis = pytest.importorskip("redis", reason="redis-py is not installed")
+        if not shutil.which("redis-server"):
+            pytest.skip("redis-server is not installed")
+        directory.mkdir(exist_ok=True)
+        self.port, self.bus_port = free_ports(2)
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._log = directory / "redis.log"
+        self._command = [
+            *("redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""),
+            *("--dir", str(directory), "--logfile", str(self._log), *options),
+        ]
+        if cluster:
+            self._command += ["--cluster-enabled", "yes", "--cluster-port", str(self.bus_port)]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self):
+        self._log.write_text("")
+        self._process = subprocess.Popen(self._command)
+        while "Ready to accept connections" not in (log := self._log.read_text()):
+            assert self._process.poll() is None, log
+            time.sleep(0.005)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def client(self, **options):
+        return self._redis.Redis(host="127.0.0.1", port=self.port, **options)
+
+    def command(self, *words):
+        with self.client() as client:
+            return client.execute_command(*words)
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(shared_redis):
+    """The URL of an empty Redis."""
+    shared_redis.command("FLUSHALL")
+    return shared_redis.url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'spend.db'}"
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def store_url(request):
+    """A `store=` argument for each kind of store. It is None for memory."""
+    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def shared_url(request):
+    """A `store=` argument for each kind of store that processes can share."""
+    return request.getfixturevalue(f"{request.param}_url")
