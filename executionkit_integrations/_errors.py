@@ -66,10 +66,10 @@ class StoreUnavailableError(BudgetError):
 _Error = TypeVar("_Error", bound=BudgetError)
 
 
-def recast(error: _Error, *bases: type[Exception]) -> _Error:
+def recast(error: _Error, *bases: Any) -> _Error:
     """Copy an error into a subclass that is also one of a framework's own."""
-    subclass = _subclass(getattr(error, "_plain", type(error)), bases)
-    copy: _Error = _rebuild(subclass, error.args, vars(error))
+    plain: Any = getattr(error, "_plain", type(error))
+    copy: _Error = _rebuild(_subclass(plain, *bases), error.args, vars(error))
     copy.__cause__ = error.__cause__
     return copy
 
@@ -82,7 +82,7 @@ def missing_extra(extra: str, package: str) -> ImportError:
 
 
 @cache
-def _subclass(plain: type, bases: tuple[type, ...]) -> type[Any]:
+def _subclass(plain: type, *bases: type) -> type[Any]:
     return type(plain.__name__, (plain, *bases), {"_plain": plain, "__module__": __package__})
 
 

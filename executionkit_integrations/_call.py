@@ -1,0 +1,238 @@
+"""The life of one call, written once for all frameworks.
+
+An adapter makes a `Call`, starts it, reports its progress, and finishes it with one of `end`,
+`fail` and `release`. Only the first of those counts. They return the error that "at_limit"
+calls for and never raise it, so that the adapter can choose the moment.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Sequence
+
+from ._admission import Admission
+from ._errors import BudgetExceededError
+from ._estimate import Content
+from ._failures import was_billed
+from ._meter import Meter
+from ._names import storable
+from ._request import Request
+from ._reservation import Part, Reservation
+from ._route import Booking, Reading, new_id, tightest
+from ._usage import CallUsage
+
+# A cut stream loses its exact usage, so a short reply, such as a tool call, is let finish.
+_NEVER_CUT_BELOW_TOKENS = 32
+_CHECK_SECONDS = 1.0
+_MOST_BYTES_OF_ONE_TOKEN_CHUNKS = 7
+
+
+class Call(Reservation):
+    """One request to a provider, under the meters that see it, outermost first."""
+
+    def __init__(self, request: Request, meters: Sequence[Meter]) -> None:
+        super().__init__(request, meters)
+        self._open = [True]  # Popped to finish, which only one thread can do.
+        self._keeps_place = False
+        self._streamed: list[str] = []
+        self._streamed_size = 0
+        self._streamed_tokens = 0
+        self._check_at_size = 0
+        self._check_at_time = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
+    def start(self) -> None:
+        """Reserve, waiting if need be, though never on an event loop's thread.
+
+        Raises:
+            BudgetError: If the call must not be sent. It then holds nothing.
+        """
+        self.thread, self.task = threading.get_ident(), None
+        admission = Admission(self, may_block=asyncio._get_running_loop() is None)
+        if place := admission.first_attempt(self._keeps_place):
+            admission.wait(place)
+
+    async def astart(self) -> None:
+        """As `start`, without blocking the loop. A cancelled wait leaves nothing behind."""
+        self.thread, self.task = threading.get_ident(), asyncio.current_task()
+        await Admission(self, may_block=True).arrive(self._keeps_place)
+
+    def try_start(self) -> bool:
+        """From a callback that cannot await: reserve if no wait or I/O is needed.
+
+        Returns False if the caller must go on to `astart`. Raises as `start` does.
+        """
+        if self.route.slowest.is_shared:
+            return False
+        self.thread, self.task = threading.get_ident(), asyncio.current_task()
+        return Admission(self, may_block=True).first_attempt(self._keeps_place) is None
+
+    def revise(self, request: Request, meters: Sequence[Meter]) -> None:
+        """Give up the reservation, to start again ahead of the line with other terms.
+
+        Holding money in one budget while waiting in another could deadlock.
+        """
+        self._keeps_place = bool(self.parts)
+        self.drop()
+        self._plan(request, meters)
+
+    def progress(self, text: str) -> BudgetExceededError | None:
+        """Note a chunk's text, if any. Returns an error if the stream has run to the cap.
+
+        An adapter that can cut the stream calls `end()` and raises the error that it returns.
+        """
+        self.progress_at = now = time.monotonic()
+        if text:
+            self.chunks += 1
+            self._streamed.append(text)
+            self._streamed_size += len(text)
+        if self._streamed_size < self._check_at_size and now < self._check_at_time:
+            return None
+        return self._check_stream(now)
+
+    def end(
+        self,
+        usage: CallUsage | None = None,
+        model: str = "",
+        reply: Content | None = None,
+        *,
+        estimated: bool = False,
+        why: str = "",
+    ) -> BudgetExceededError | None:
+        """Settle. A call that was never started counts too.
+
+        Args:
+            usage: The provider's figures. None charges an estimate.
+            model: The model that the reply names.
+            reply: What to estimate the output from, if not from the chunks seen.
+            estimated: Whether `usage` is itself an estimate, or known to be incomplete.
+            why: What to warn, in place of the advice on getting exact figures.
+        """
+        quote = self.quotes[-1]
+        if usage is None:
+            usage, estimated = quote.usage_with(self._output_seen(reply)), True
+        elif not usage.input_tokens and not self.request.embedding and self.request.content.texts:
+            # Some streams lose the input count on the way to us.
+            usage, estimated = usage._replace(input_tokens=quote.usage_with(0)[0]), True
+            why = why or "its reply gave no count of input tokens."
+        if not estimated and not self.request.embedding:
+            self.replies.add(self.request.model, usage.output_tokens // self.request.choices)
+        return self._settle(usage, model, estimated, why or quote.meter.usage_advice)
+
+    def fail(self, error: BaseException, billed: bool | None = None) -> None:
+        """Settle a call that ended in an error and has no usage.
+
+        Args:
+            billed: Whether it was, if the adapter knows better than the error shows.
+        """
+        why = f"it ended early ({type(error).__name__}), before the provider gave its usage."
+        if self.chunks:
+            self.end(why=why)
+        elif billed := was_billed(error) if billed is None else billed:
+            self._settle(self.expected_usage(self.quotes[-1]), "", True, why)
+        elif self.release() and billed is None:
+            self.meters[-1].warn(
+                f"A call failed with {type(error).__name__}, which does not show that a request "
+                "was sent, so it is counted as 0. If it was billed, add it with tracker.charge()."
+            )
+
+    def release(self) -> bool:
+        """Finish a call that cost nothing. Returns whether it was still open."""
+        if was_open := self._finish():
+            self.drop()
+        return was_open
+
+    def _finish(self) -> bool:
+        try:
+            return self._open.pop()
+        except IndexError:
+            return False
+
+    def _settle(
+        self, usage: CallUsage, model: str, estimated: bool, why: str
+    ) -> BudgetExceededError | None:
+        if not self._finish():
+            return None
+        request = self.request
+        tallies, keys, warnings = zip(
+            *[quote.tally(usage, model, estimated) for quote in self.quotes], strict=True
+        )
+        name, step = storable(model or request.model), storable(request.step)
+        booking = Booking(name, step, request.tags, tallies, keys, estimated)
+        parts = self.parts or [
+            Part(leg, leg.tree.calendar.now(), new_id(), []) for leg in self.route.legs
+        ]
+        reached: list[Reading] = []
+        for leg, slot, hold_id, before in parts:
+            found = leg.settle(slot, hold_id, booking)
+            if found is None:  # The store is slow, so judge by what it said at the start.
+                after = (r._replace(spent=r.spent + self._cost_in(r, booking)) for r in before)
+                found = [reading for reading in after if reading.spent >= reading.cap]
+            reached += found
+        self.parts = []
+        for leg in self.route.legs:
+            if leg.ledger.listeners is not None:
+                leg.tell_subscribers(booking)
+        for payer in self.route.paying:
+            for warning in warnings[payer]:
+                self.meters[payer].warn(warning)
+        if estimated and (tallies[-1].cost or not request.embedding):
+            self.meters[-1].warn(f"The cost of a call to {name!r} is an estimate: {why}")
+        if reached and (raising := [each for each in reached if self._raises_early(each)]):
+            return tightest(raising).reached(f"The call to {name!r} that got there was paid for.")
+        return None
+
+    def _raises_early(self, reading: Reading) -> bool:
+        return self.meters[reading.guard.payer].stop == "at_limit"
+
+    def _payer_of(self, reading: Reading) -> int:
+        budget = reading.guard.budget
+        leg = next(leg for leg in self.route.legs if reading.guard in leg.guards)
+        return leg.payer_of[budget.key]
+
+    def _cost_in(self, reading: Reading, booking: Booking) -> int:
+        return booking.tallies[self._payer_of(reading)].cost
+
+    def _output_seen(self, reply: Content | None = None) -> int:
+        tokenizer = self.meters[-1].tokenizer
+        if not self.chunks:
+            tokens = reply.likely_tokens(tokenizer) if reply else 0
+        elif not tokenizer and self._streamed_size <= self.chunks * _MOST_BYTES_OF_ONE_TOKEN_CHUNKS:
+            tokens = self.chunks  # Most servers send a token at a time.
+        else:
+            # Count only what is new, so that a long stream takes linear time.
+            *done, last = "".join(self._streamed).rsplit(" ", 1)
+            self._streamed = [" " + last if done else last]
+            self._streamed_tokens += Content(done).likely_tokens(tokenizer)
+            tokens = self._streamed_tokens + Content(self._streamed).likely_tokens(tokenizer)
+        limit = self.request.output_limit
+        return min(tokens, limit * self.request.choices) if limit else tokens
+
+    def _check_stream(self, now: float) -> BudgetExceededError | None:
+        self.running_output = output = self._output_seen()
+        self._check_at_time = now + _CHECK_SECONDS
+        tokens_left = 10**9
+        for leg, _, hold_id, readings in self.parts:
+            leg.ledger.note_progress(leg.root, hold_id)
+            for reading in filter(self._raises_early, readings):
+                if (cap := reading.guard.cap()) is None:
+                    continue
+                spent = reading.spent
+                if not leg.ledger.is_shared:  # A round trip has no place between two tokens.
+                    spent = reading.guard.budget.read(reading.slot)[0].cost
+                quote = self.quotes[self._payer_of(reading)]
+                usage = self.quotes[-1].usage_with(output)
+                cost = quote.cost_of(usage)
+                if spent + cost >= cap and output >= _NEVER_CUT_BELOW_TOKENS:
+                    self._check_at_size = 0
+                    cut = reading._replace(cap=cap, spent=spent + cost)
+                    return cut.reached("The stream that got there was cut.")
+                per_token = quote.cost_of(usage._replace(output_tokens=output + 1)) - cost
+                tokens_left = min(tokens_left, (cap - spent - cost) // max(per_token, 1))
+        # Few tokens are shorter than a character, so the cap is at least this far off.
+        ahead = max(tokens_left, _NEVER_CUT_BELOW_TOKENS - output, 1)
+        self._check_at_size = self._streamed_size + ahead
+        return None

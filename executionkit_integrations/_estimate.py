@@ -1,0 +1,123 @@
+"""Sizes of requests and replies, with no tokenizer to download."""
+
+import json
+import string
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+Tokenizer = Callable[[str], int | Sized]
+
+HIDDEN_PROMPT_TOKENS = 1000
+
+# Tokens for one item as (expected, worst). Its encoded length says nothing about its cost.
+_IMAGE = (1_000, 10_000)
+_FILE = (3_000, 20_000)
+_MEDIA_TYPES = {
+    **dict.fromkeys(("image", "image_url", "input_image"), _IMAGE),
+    **dict.fromkeys(("file", "input_file", "document", "media", "video", "video_url"), _FILE),
+    **dict.fromkeys(("audio", "input_audio", "audio_url"), _FILE),
+}
+
+_JSON_BYTES_PER_MESSAGE = 32
+_TOKENS_PER_MESSAGE = 4
+_TOKENS_PER_REQUEST = 3
+
+_LETTERS = string.ascii_letters.encode()
+_DIGITS = string.digits.encode()
+_SPACES = b" \t"
+_ASCII = bytes(range(128))
+
+
+def count_tokens(text: str, tokenizer: Tokenizer | None) -> int:
+    if tokenizer and text:
+        try:
+            tokens = tokenizer(text)
+            return tokens if isinstance(tokens, int) else len(tokens)
+        except Exception:
+            pass  # tiktoken, for one, refuses some text; an estimate must not break the call.
+    data = text.encode(errors="replace")
+    rest = data.translate(None, _LETTERS)
+    letters = len(data) - len(rest)
+    rest = rest.translate(None, _SPACES)
+    digits = len(rest) - len(rest.translate(None, _DIGITS))
+    other_scripts = len(rest.translate(None, _ASCII))
+    marks = len(rest) - digits - other_scripts
+    return round(letters / 4.3 + digits / 2 + marks * 0.7 + other_scripts / 3 + 0.49)
+
+
+class Content:
+    """The text and media of a request or a reply. It stays in memory, for one call."""
+
+    __slots__ = ("media", "messages", "texts")
+
+    def __init__(self, texts: list[str] | None = None, messages: int = 0) -> None:
+        self.texts = texts or []
+        self.messages = messages
+        self.media: tuple[tuple[int, int], ...] = ()
+
+    def add(self, value: Any) -> None:
+        """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""
+        if isinstance(value, str):
+            self.texts.append(value)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                self.add(item)
+        elif isinstance(value, Mapping):
+            self._add_block(value)
+        elif isinstance(value, bytes):
+            self.add_media("file")
+        elif value is not None:
+            self.add_schema(value)
+
+    def add_schema(self, value: Any) -> None:
+        """Add what is sent as JSON and holds no media, such as tools and their arguments."""
+        try:
+            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_jsonable)
+        except (TypeError, ValueError):
+            text = str(value)
+        self.texts.append(text)
+
+    def add_media(self, kind: str) -> None:
+        self.media += (_MEDIA_TYPES.get(kind, _FILE),)
+
+    def most_tokens(self) -> int:
+        """No text takes more tokens than it has bytes."""
+        text = "".join(self.texts)
+        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+        if self.media:
+            size += sum(worst for _, worst in self.media)
+        return size + self.messages * _JSON_BYTES_PER_MESSAGE
+
+    def likely_tokens(self, tokenizer: Tokenizer | None, separator: str = " ") -> int:
+        tokens = count_tokens(separator.join(self.texts), tokenizer)
+        if self.messages:
+            tokens += self.messages * _TOKENS_PER_MESSAGE + _TOKENS_PER_REQUEST
+        return tokens + sum(expected for expected, _ in self.media)
+
+    def _add_block(self, block: Mapping[Any, Any]) -> None:
+        kind = block.get("type")
+        if not isinstance(kind, str):
+            # Bedrock and Gemini name a block by its key.
+            keys = ("image", "image_url", "document", "video", "audio")
+            kind = next((key for key in keys if isinstance(block.get(key), Mapping)), "")
+            kind = "media" if "inline_data" in block or "file_data" in block else kind
+        source = block.get("source", block)
+        is_text = isinstance(source, Mapping) and (
+            source.get("type") in ("text", "content") or source.get("source_type") == "text"
+        )
+        if kind in _MEDIA_TYPES and not is_text:
+            self.add_media(kind)
+        elif kind in ("tool_use", "tool_call", "function"):
+            self.add_schema(block)
+        else:
+            for key, value in block.items():
+                if key not in ("type", "index", "id", "cache_control"):
+                    if not kind:
+                        self.texts.append(str(key))
+                    self.add(value)
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    return dict(value) if isinstance(value, Mapping) else str(value)

@@ -1,0 +1,72 @@
+"""Whether a call that failed was billed, as far as its error shows.
+
+Errors are known by their classes' names, so that no client library is imported.
+"""
+
+from collections.abc import Iterator
+
+from ._errors import BudgetError
+from ._shapes import part
+
+_NEVER_SENT = {
+    "ConnectError",
+    "ConnectTimeout",
+    "ConnectTimeoutError",
+    "ConnectionRefusedError",
+    "ClientConnectorError",
+    "EndpointConnectionError",
+    "LocalProtocolError",
+    "NewConnectionError",
+    "NoCredentialsError",
+    "ParamValidationError",
+    "PoolTimeout",
+    "UnsupportedProtocol",
+    "gaierror",
+}
+_CUT_OR_UNREADABLE = {
+    "APIConnectionError",
+    "ClientError",  # aiohttp's; those of botocore and Gemini have a status.
+    "ConnectionError",
+    "HTTPClientError",
+    "JSONDecodeError",
+    "ProtocolError",
+    "TimeoutError",
+    "TransportError",
+}
+
+
+def was_billed(error: BaseException) -> bool | None:
+    """None where the error does not show whether the request was sent."""
+    if not isinstance(error, Exception):
+        return True  # Cancelled or interrupted: the provider carries on.
+    if isinstance(error, BudgetError):
+        return False
+    chain = list(_causes(error))
+    for cause in chain:
+        if status := _http_status(cause):
+            return status < 300
+    names = {kind.__name__ for cause in chain for kind in type(cause).__mro__}
+    if names & _NEVER_SENT:
+        return False
+    return True if names & _CUT_OR_UNREADABLE else None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = part(error, "response")
+    for status in (
+        part(error, "status_code"),
+        part(response, "status_code"),
+        part(part(response, "ResponseMetadata"), "HTTPStatusCode"),
+        part(error, "code"),
+    ):
+        if isinstance(status, int) and 200 <= status < 600:
+            return status
+    return None

@@ -1,0 +1,67 @@
+"""One handler's rates and rules, apart from any framework."""
+
+from typing import Any, Literal, get_args
+
+from ._budget import Budget
+from ._errors import StoreUnavailableError
+from ._estimate import Tokenizer
+from ._price_list import PriceList
+from ._route import Reading, Route, tightest
+from ._warn import WarnOnce
+
+Stop = Literal["at_limit", "next_call", "before_limit"]
+STOPS: tuple[Stop, ...] = get_args(Stop)
+
+
+class Meter:
+    def __init__(
+        self,
+        budget: Budget,
+        prices: PriceList,
+        stop: Stop,
+        max_wait: float,
+        tokenizer: Tokenizer | None,
+        usage_advice: str,
+    ) -> None:
+        self.budget = budget
+        self.ceiling: int | None = None
+        self.prices = prices
+        self.stop = stop
+        self.is_strict = stop == "before_limit"
+        self.max_wait = max_wait
+        self.tokenizer = tokenizer
+        self.usage_advice = usage_advice  # How to get exact figures in this framework.
+        self.warn = WarnOnce()
+        self.route = Route([self])
+
+    def check(self, what: str) -> None:
+        """Refuse something that is not a model call, such as a tool, once a cap is reached."""
+        reached = []
+        for leg in self.route.legs:
+            capped = [(guard, cap) for guard in leg.guards if (cap := guard.cap()) is not None]
+            may_skip = leg.ledger.is_shared and leg.tree.allows_when_down
+            if not capped or (may_skip and leg.ledger.is_down):
+                continue
+            slot = leg.tree.calendar.now()
+            try:
+                totals = leg.ledger.store.read(
+                    leg.root, [g.budget.account(slot) for g, _ in capped]
+                )
+            except StoreUnavailableError:
+                if may_skip:
+                    continue
+                raise
+            reached += [
+                Reading(guard, slot, cap, tally.cost)
+                for (guard, cap), (tally, _) in zip(capped, totals, strict=True)
+                if tally.cost >= cap
+            ]
+        if reached:
+            raise tightest(reached).reached(f"{what} was not run.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "route"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.route = Route([self])

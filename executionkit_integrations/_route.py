@@ -1,0 +1,187 @@
+"""The budgets that one call counts in, grouped by store, and how a cost is booked in them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from ._budget import Budget
+from ._errors import BudgetExceededError
+from ._ledger import Ledger, Settlement, T, process
+from ._listeners import call_each, listening_to
+from ._money import format_amount, to_decimal, to_float
+from ._periods import Slot
+from ._records import CallRecord
+from ._usage import Tally
+from .stores._base import Entry
+
+_serial = itertools.count()
+
+
+def new_id() -> str:
+    return f"{process.name}{next(_serial):x}"
+
+
+class Payer(Protocol):
+    """A handler, as far as budgets are concerned."""
+
+    budget: Budget
+    ceiling: int | None  # A cap of its own on that budget.
+
+
+class Guard(NamedTuple):
+    """One payer's view of one budget's cap."""
+
+    budget: Budget
+    payer: int  # Its place among the route's payers.
+    limited_by: Payer | None
+
+    def cap(self) -> int | None:
+        cap = self.budget.cap
+        if self.limited_by is None or (ceiling := self.limited_by.ceiling) is None:
+            return cap
+        return ceiling if cap is None else min(cap, ceiling)
+
+
+class Reading(NamedTuple):
+    """A cap, and the balance that was found under it."""
+
+    guard: Guard
+    slot: Slot
+    cap: int
+    spent: int
+    reserved: int = 0
+
+    def exceeded(self, message: str) -> BudgetExceededError:
+        """The error whose message goes on from the budget's name."""
+        budget = self.guard.budget
+        resets_at = budget.resets_at(self.slot)
+        renews = f" It renews at {resets_at.isoformat(' ', 'minutes')}." if resets_at else ""
+        return BudgetExceededError(
+            f"{budget.title()} {message}{renews}",
+            budget=budget.name,
+            max_cost=to_float(self.cap),
+            spent=to_float(self.spent),
+            resets_at=resets_at,
+        )
+
+    def reached(self, outcome: str) -> BudgetExceededError:
+        return self.exceeded(
+            f"has spent {format_amount(self.spent)} of max_cost={format_amount(self.cap)}. "
+            f"{outcome} Raise max_cost to go on."
+        )
+
+
+def tightest(readings: Sequence[Reading]) -> Reading:
+    return min(readings, key=lambda reading: reading.cap - reading.spent)
+
+
+class Booking(NamedTuple):
+    """What a call cost, by each payer's rates."""
+
+    model: str
+    step: str
+    tags: Sequence[str]
+    tallies: Sequence[Tally]
+    rate_keys: Sequence[str | None]
+    estimated: bool
+
+
+class Leg:
+    """The route's budgets in one tree of one store. They change together, atomically."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.ledger = budget.ledger
+        self.root = budget.root
+        self.tree = budget.tree
+        self.payer_of: dict[str, int] = {}  # By budget key: whose rates it is charged at.
+        self.guards: list[Guard] = []
+        self.hourly = False
+
+    def entry(self, slot: Slot, booking: Booking) -> Entry:
+        tallies = booking.tallies
+        shared = self.ledger.is_shared
+        return Entry(
+            slot,
+            self.hourly,
+            slot.hour + self.tree.retention_seconds,
+            booking.model,
+            booking.step,
+            [(key, tallies[payer]) for key, payer in self.payer_of.items()],
+            [(b.key, b.label) for b, _, _ in self.guards if b.label] if shared else (),
+        )
+
+    def release(self, hold_id: str) -> None:
+        self.ledger.settle(Settlement(self.root, hold_id, self.payer_of, None))
+
+    def settle(self, slot: Slot, hold_id: str, booking: Booking) -> list[Reading] | None:
+        """Returns the caps that are now reached, or None if the settle will land later."""
+        # A cap is judged in the present period, though the cost belongs to the one it began in.
+        now = self.tree.calendar.now()
+        capped = [(guard, cap) for guard in self.guards if (cap := guard.cap()) is not None]
+        watch = [guard.budget.account(now) for guard, _ in capped]
+        then = self._watch_alerts(slot, watch) if self.ledger.listeners is not None else None
+        entry = self.entry(slot, booking)
+        spent = self.ledger.settle(
+            Settlement(self.root, hold_id, self.payer_of, entry, watch, then)
+        )
+        if spent is None:
+            return None
+        return [
+            Reading(guard, now, cap, total)
+            for (guard, cap), total in zip(capped, spent, strict=False)
+            if total >= cap
+        ]
+
+    def tell_subscribers(self, booking: Booking) -> None:
+        for key, payer in self.payer_of.items():
+            callbacks = []
+            for listeners in listening_to(self.ledger, key):
+                callbacks += [each for each in listeners.subscribers if each not in callbacks]
+            if callbacks:
+                tally = booking.tallies[payer]
+                record = CallRecord(
+                    model=booking.model,
+                    rate_key=booking.rate_keys[payer],
+                    step=booking.step,
+                    tags=tuple(booking.tags),
+                    usage=tally.usage,
+                    cost=to_decimal(tally.cost),
+                    estimated=booking.estimated or tally.estimated > 0,
+                )
+                call_each(callbacks, record)
+
+    def _watch_alerts(
+        self, slot: Slot, watch: list[tuple[str, str]]
+    ) -> Callable[[list[int]], None]:
+        first = len(watch)
+        alerting = [
+            each for key in self.payer_of for each in listening_to(self.ledger, key) if each.alerts
+        ]
+        watch += [listeners.budget.account(slot) for listeners in alerting]
+
+        def check(spent: list[int]) -> None:
+            for listeners, total in zip(alerting, spent[first:], strict=True):
+                listeners.check_alerts(slot, total)
+
+        return check
+
+
+class Route:
+    """Every budget that some payers lead to, once, charged at the rates of the last to do so."""
+
+    def __init__(self, payers: Sequence[Payer]) -> None:
+        legs: dict[tuple[bool, str, str], Leg] = {}
+        for index, payer in enumerate(payers):
+            for budget in (payer.budget, *payer.budget.ancestors):
+                where = (budget.ledger.is_shared, budget.ledger.identity, budget.root)
+                leg = legs.get(where) or legs.setdefault(where, Leg(budget))
+                leg.payer_of[budget.key] = index
+                leg.guards.append(Guard(budget, index, payer if budget is payer.budget else None))
+                leg.hourly |= budget.per == "hour"
+        # Memory first, where a refusal costs no round trip.
+        self.legs = [legs[where] for where in sorted(legs)]
+        self.slowest: Ledger = self.legs[-1].ledger
+        self.paying = {payer for leg in self.legs for payer in leg.payer_of.values()}
+
+    async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
+        return await self.slowest.run(work, undo)
