@@ -8,6 +8,9 @@ from .._periods import ALL_TIME, Per, Slot, days_of
 # A week, and a day more because a period's id does not say its time zone.
 _GRACE = 8 * 86400
 
+# Storing something new drops up to this many old things, so no call pays for a whole day's.
+DROPS_AT_ONCE = 500
+
 
 @lru_cache(maxsize=256)
 def drop_time(period: str) -> int | None:

@@ -1,5 +1,6 @@
 """The default store: one process, nothing on disk."""
 
+import heapq
 import math
 import threading
 import time
@@ -7,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from .._names import is_within
-from .._periods import KINDS, Per, Slot, days_of, slot_of
+from .._periods import ALL_TIME, KINDS, Per, Slot, slot_of
 from .._usage import Tally
 from ._base import (
     MAX_STEPS_PER_DAY,
@@ -21,9 +22,9 @@ from ._base import (
     OpenHold,
     Row,
 )
+from ._expiry import DROPS_AT_ONCE, Span, drop_time
 
 _RECENT_IDS = 1024
-_WEEK = 7 * 86400
 
 # A tally is kept as one integer with a field of bits for each count. Every call adds it to
 # five periods and a row, and this makes each of those a single addition.
@@ -43,14 +44,14 @@ def _unpack(packed: int) -> Tally:
 
 
 class _Total:
-    __slots__ = ("last_hour", "packed", "reserved")
+    __slots__ = ("packed", "reserved")
 
     def __init__(self) -> None:
-        self.packed = self.reserved = self.last_hour = 0
+        self.packed = self.reserved = 0
 
 
 class _Budget:
-    __slots__ = ("_current", "_slot", "claims", "keep_until", "label", "rows", "totals")
+    __slots__ = ("claims", "current", "keep_until", "label", "rows", "slot", "totals")
 
     def __init__(self) -> None:
         self.totals: dict[str, _Total] = {}
@@ -58,26 +59,21 @@ class _Budget:
         self.keep_until: dict[str, int] = {}
         self.claims: dict[tuple[str, str], str] = {}
         self.label: Label | None = None
-        self._slot: Slot | None = None
-        self._current: list[_Total] = []
+        self.slot: Slot | None = None
+        self.current: list[_Total] = []  # The five totals of `slot`.
 
-    def totals_at(self, slot: Slot) -> list[_Total]:
-        if slot is not self._slot:
-            totals = [self.totals.setdefault(period, _Total()) for period in slot.periods]
-            for total in totals:
-                total.last_hour = max(total.last_hour, slot.hour)
-            self._drop_old(slot.hour)
-            self._slot, self._current = slot, totals
-        return self._current
-
-    def _drop_old(self, now: int) -> None:
-        for period, total in list(self.totals.items()):
-            if total.last_hour < now - _WEEK and not total.reserved:
-                del self.totals[period]
-        self.claims = {key: token for key, token in self.claims.items() if key[0] in self.totals}
-        if old := {day for day, until in self.keep_until.items() if until <= now}:
-            self.rows = {key: packed for key, packed in self.rows.items() if key[0] not in old}
-            self.keep_until = {d: until for d, until in self.keep_until.items() if d not in old}
+    def drop_old(self, period: str, now: int) -> bool:
+        """Drop what has expired of a period. Returns False if an open hold still needs it."""
+        if self.keep_until.get(period, math.inf) <= now:
+            del self.keep_until[period]
+            self.rows = {row: sums for row, sums in self.rows.copy().items() if row[0] != period}
+        if period in self.totals and (drop_time(period) or math.inf) <= now:
+            if self.totals[period].reserved:
+                return False
+            del self.totals[period]
+            self.slot = None
+            self.claims = {key: who for key, who in self.claims.copy().items() if key[0] != period}
+        return True
 
 
 class MemoryStore:
@@ -92,6 +88,7 @@ class MemoryStore:
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._lapsed: dict[str, Entry] = {}
         self._steps: dict[str, set[str]] = {}
+        self._expiry: list[tuple[int, str, str]] = []  # A heap of time, budget and period.
 
     @property
     def identity(self) -> str:
@@ -132,9 +129,9 @@ class MemoryStore:
                 if held := self._holds.pop(hold_id, None):
                     self._add_reserved(held[0], -1)
                 elif estimate := self._lapsed.pop(hold_id, None):
-                    self._book(estimate, -1)
+                    self._take_back(estimate)
                 if entry:
-                    self._book(entry, 1)
+                    self._book(entry)
             return [self._total(budget, period).packed & _FIELD for budget, period in watch]
 
     def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
@@ -177,18 +174,19 @@ class MemoryStore:
 
     def budgets(self) -> list[tuple[str, Label | None]]:
         with self._lock:
-            return [(key, budget.label) for key, budget in self._budgets.copy().items()]
+            self._lapse_due()
+            return [
+                (key, budget.label)
+                for key, budget in self._budgets.copy().items()
+                if budget.label or self._total(key, ALL_TIME).packed
+            ]
 
     def claim(self, root: str, account: Account, name: str, token: str) -> bool:
         with self._lock:
             return self._budget(account[0]).claims.setdefault((account[1], name), token) == token
 
     def reset(self, root: str, budget: str, slot: Slot, per: Per | None) -> None:
-        first_day, last_day = days_of(slot, per)
-
-        def covers(day: str, hour: int) -> bool:
-            return hour == slot.hour if per == "hour" else first_day <= day <= last_day
-
+        covers = Span(slot, per).covers
         with self._lock:
             self._lapse_due()
             for state in map(self._budget, self._subtree(budget)):
@@ -221,26 +219,69 @@ class MemoryStore:
         except KeyError:
             return _Total()
 
+    def _turn_to(self, key: str, slot: Slot) -> _Budget:
+        """The budget, with this slot's totals as its current ones."""
+        self._drop_old(slot.hour)
+        budget = self._budget(key)
+        for period in slot.periods:
+            if period not in budget.totals:
+                budget.totals.setdefault(period, _Total())
+                if until := drop_time(period):
+                    heapq.heappush(self._expiry, (until, key, period))
+        budget.slot, budget.current = slot, [budget.totals[period] for period in slot.periods]
+        return budget
+
+    def _drop_old(self, now: int) -> None:
+        for _ in range(DROPS_AT_ONCE):
+            if not self._expiry or self._expiry[0][0] > now:
+                return
+            _, key, period = heapq.heappop(self._expiry)
+            if not self._budgets[key].drop_old(period, now):
+                heapq.heappush(self._expiry, (now + 1, key, period))
+
     def _add_reserved(self, hold: Hold, sign: int) -> None:
-        for budget, amount in hold.amounts:
+        slot = hold.slot
+        for key, amount in hold.amounts:
+            budget = self._budgets.get(key)
+            if budget is None or budget.slot is not slot:
+                budget = self._turn_to(key, slot)
             amount *= sign
-            for total in self._budget(budget).totals_at(hold.slot):
+            for total in budget.current:
                 total.reserved += amount
 
-    def _book(self, entry: Entry, sign: int) -> None:
+    def _book(self, entry: Entry) -> None:
         slot, hourly, keep_until, model, step, tallies, labels = entry
-        if step not in self._steps.get(slot.day, ()):
-            step = self._admit_step(slot.day, step)
-        row = (slot.day, slot.hour if hourly else 0, model, step)
+        day = slot.day
+        if step not in self._steps.get(day, ()):
+            step = self._admit_step(day, step)
+        row = (day, slot.hour if hourly else 0, model, step)
+        latest, packed = None, 0
         for key, tally in tallies:
-            packed = _pack(tally) * sign
-            budget = self._budget(key)
-            for total in budget.totals_at(slot):
+            if tally is not latest:
+                latest, packed = tally, _pack(tally)
+            budget = self._budgets.get(key)
+            if budget is None or budget.slot is not slot:
+                budget = self._turn_to(key, slot)
+            for total in budget.current:
                 total.packed += packed
             budget.rows[row] = budget.rows.get(row, 0) + packed
-            budget.keep_until[slot.day] = keep_until
+            if budget.keep_until.get(day, -1) < keep_until:
+                budget.keep_until[day] = keep_until
+                heapq.heappush(self._expiry, (keep_until, key, day))
         for key, label in labels:
             self._budget(key).label = label
+
+    def _take_back(self, estimate: Entry) -> None:
+        slot, hourly, _, model, step, tallies, _ = estimate
+        if step not in self._steps.get(slot.day, (step,)):
+            step = OTHER_STEPS
+        row = (slot.day, slot.hour if hourly else 0, model, step)
+        for key, tally in tallies:
+            packed = _pack(tally)
+            for period in slot.periods:
+                self._total(key, period).packed -= packed
+            if row in (rows := self._budget(key).rows):
+                rows[row] -= packed
 
     def _admit_step(self, day: str, step: str) -> str:
         steps = self._steps.setdefault(day, set())
@@ -262,7 +303,7 @@ class MemoryStore:
                 elif self._holds.pop(hold_id, None):
                     self._add_reserved(hold, -1)
                     estimate = self._lapsed[hold_id] = hold.estimate()
-                    self._book(estimate._replace(labels=()), 1)
+                    self._book(estimate._replace(labels=()))
             while len(self._lapsed) > 100 * _RECENT_IDS:
                 del self._lapsed[next(iter(self._lapsed))]
         return now

@@ -22,7 +22,7 @@ from ._base import (
     OpenHold,
     Row,
 )
-from ._expiry import Span, drop_time
+from ._expiry import DROPS_AT_ONCE, Span, drop_time
 from ._records import (
     LIMB,
     RECENT_IDS,
@@ -37,9 +37,6 @@ from ._records import (
     split,
 )
 from ._sqlite_file import ReadOnlySession, Session
-
-# Each new row removes up to this many old ones, so no call pays for a whole day's expiry.
-_DROPS_AT_ONCE = 500
 
 
 def _add_money(name: str, first: int) -> str:
@@ -81,7 +78,7 @@ _SET_LABEL = """INSERT INTO labels VALUES (?1, ?2)
     ON CONFLICT (budget) DO UPDATE SET label = ?2 WHERE label != ?2"""
 _DROP_OLD = [
     f"""DELETE FROM {table} WHERE ({key}) IN
-    (SELECT {key} FROM {table} WHERE keep_until <= ? {unless} LIMIT {_DROPS_AT_ONCE})"""
+    (SELECT {key} FROM {table} WHERE keep_until <= ? {unless} LIMIT {DROPS_AT_ONCE})"""
     for table, key, unless in [
         ("totals", "budget, period", "AND reserved_high = 0 AND reserved_low = 0"),
         ("spending", "budget, day, hour, model, step", ""),

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.redis_server import RedisServer
+from tests.stores.helpers import store_at
+
+
+@pytest.fixture
+def store(store_url):
+    store = store_at(store_url)
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A Redis of the test's own. It keeps its data through a kill."""
+    with RedisServer(tmp_path / "redis", "--appendonly", "yes", "--appendfsync", "no") as server:
+        yield server
