@@ -1,5 +1,6 @@
 """A real redis-server on loopback, and the fixtures that hand out stores."""
 
+import re
 import shutil
 import signal
 import socket
@@ -21,7 +22,7 @@ def free_ports(count):
 class RedisServer:
     """One server process. It can be killed, frozen and started again on the same port."""
 
-    def __init__(self, directory, *options, cluster=False):
+    def __init__(self, directory, *options, cluster=False, config=None):
         self._redis = pytest.importorskip("redis", reason="redis-py is not installed")
         if not shutil.which("redis-server"):
             pytest.skip("redis-server is not installed")
@@ -30,7 +31,8 @@ class RedisServer:
         self.url = f"redis://127.0.0.1:{self.port}"
         self._log = directory / "redis.log"
         self._command = [
-            *("redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""),
+            *(["redis-server", str(config)] if config else ["redis-server", "--save", ""]),
+            *("--bind", "127.0.0.1", "--port", str(self.port)),
             *("--dir", str(directory), "--logfile", str(self._log), *options),
         ]
         if cluster:
@@ -46,7 +48,7 @@ class RedisServer:
     def start(self):
         self._log.write_text("")
         self._process = subprocess.Popen(self._command)
-        while "Ready to accept connections" not in (log := self._log.read_text()):
+        while not re.search("Ready to accept|Sentinel ID", log := self._log.read_text()):
             assert self._process.poll() is None, log
             time.sleep(0.005)
 

@@ -148,7 +148,8 @@ class Session:
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         )
-        if not (application or version or tables):
+        # SQLite takes a file of one byte for an empty one.
+        if not (application or version or tables or os.path.getsize(self._path) == 1):
             return False
         if application != APPLICATION_ID or version < FORMAT_VERSION:
             raise self._foreign()

@@ -1,0 +1,62 @@
+"""A loopback proxy in front of a Redis. It can lose a reply, or hang."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, port):
+        self.commands = []
+        self.lose_reply_to = None  # The reply to the next command with these bytes is lost.
+        self.hang_after = None  # Replies stop from the first command with these bytes.
+        self._hanging = False
+        self._upstream = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._sockets = [self._listener]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def mend(self):
+        self.hang_after, self._hanging = None, False
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self._upstream))
+                self._sockets += [client, server]
+                latest = [b""]
+                for relay in (self._relay_commands, self._relay_replies):
+                    threading.Thread(
+                        target=relay, args=(client, server, latest), daemon=True
+                    ).start()
+
+    def _relay_commands(self, client, server, latest):
+        with suppress(OSError):
+            while data := client.recv(1 << 20):
+                latest[0] = data
+                self.commands.append(data)
+                server.sendall(data)
+
+    def _relay_replies(self, client, server, latest):
+        with suppress(OSError):
+            while data := server.recv(1 << 20):
+                ran = not data.startswith(b"-")
+                if ran and self.hang_after and self.hang_after in latest[0]:
+                    self._hanging = True
+                if ran and self.lose_reply_to and self.lose_reply_to in latest[0]:
+                    self.lose_reply_to = None
+                    client.shutdown(socket.SHUT_RDWR)
+                elif not self._hanging:
+                    client.sendall(data)
