@@ -15,8 +15,14 @@ from ._records import FORMAT_VERSION
 
 APPLICATION_ID = int.from_bytes(b"EKcb")
 
-# With WAL, NORMAL keeps every commit through the death of a process and syncs at checkpoints.
-PRAGMAS = ("PRAGMA journal_mode = WAL", "PRAGMA synchronous = NORMAL")
+PRAGMAS = (
+    # A call changes a few bytes on each of nine pages, and the log takes whole pages.
+    "PRAGMA page_size = 2048",
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA wal_autocheckpoint = 2000",
+    # Every commit outlives its process. Only checkpoints wait for the disk.
+    "PRAGMA synchronous = NORMAL",
+)
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _LONGEST_PAUSE = 0.004
