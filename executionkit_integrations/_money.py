@@ -51,3 +51,10 @@ def format_amount(units: int) -> str:
     amount = to_decimal(units)
     whole, _, fraction = f"{amount:.{max(2, 5 - amount.adjusted())}f}".partition(".")
     return f"{whole}.{fraction.rstrip('0'):0<2}"
+
+
+def format_share(ratio: float) -> str:
+    """A whole percentage. Something never shows as 0%, nor less than all as 100%."""
+    if 0 < ratio < 0.01:
+        return "<1%"
+    return "99%" if 0.99 < ratio < 1 else f"{ratio:,.0%}"

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from ._budget import Budget, Tree
 from ._ledger import Ledger, Settlement
 from ._listeners import listeners_of
-from ._money import Amount, format_amount, parse_amount, to_float, to_units
+from ._money import Amount, format_amount, format_share, parse_amount, to_float, to_units
 from ._names import DEFAULT_NAME, MAX_DEPTH, check_name, storable
 from ._periods import KINDS, Per, calendar_for
 from ._records import CallRecord, Status
@@ -218,7 +218,7 @@ class CostTracker:
         line = f"{budget.title()}: spent {format_amount(tally.cost)}"
         if budget.cap is not None:
             line += f" of {format_amount(budget.cap)}"
-            line += f" ({tally.cost / budget.cap:.0%})" if budget.cap else ""
+            line += f" ({format_share(tally.cost / budget.cap)})" if budget.cap else ""
         line += f" in {tally.calls:,} call{'s' * (tally.calls != 1)}"
         line += f", {tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
         for amount, what in ((tally.estimated, "estimated"), (reserved, "reserved")):
