@@ -1,14 +1,55 @@
 """Where the money went."""
 
+import sys
 from collections.abc import Sequence
 from datetime import date
+from decimal import Decimal
+from typing import Any
 
+from ._money import to_decimal
 from ._periods import Per, Slot
+from ._report_export import as_csv, as_json, figures_of
+from ._report_html import as_html
+from ._report_rows import Breakdown, break_down, check_by, check_days
+from ._report_table import table_of
+from ._report_text import as_text
+from ._usage import Tally
 from .stores._base import Store
 
 
 class Report:
-    pass
+    """What `CostTracker.report` found. It prints as a table, and as HTML in a notebook."""
+
+    def __init__(self, breakdown: Breakdown) -> None:
+        self._breakdown = breakdown
+
+    @property
+    def total(self) -> Decimal:
+        """The exact sum of the rows' costs."""
+        return to_decimal(self._breakdown.total.cost)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """For each row: the `by` names, `cost` and `estimated` as Decimal, and the counts."""
+        by = self._breakdown.by
+        return [
+            dict(zip(by, names, strict=True)) | figures_of(tally)
+            for names, tally in self._breakdown.rows
+        ]
+
+    def to_csv(self) -> str:
+        """The rows, under a header. No name can act as a formula in a spreadsheet."""
+        return as_csv([*self._breakdown.by, *Tally._fields], self.to_dicts())
+
+    def to_json(self) -> str:
+        """A list of the rows. Amounts are strings, so that no reader rounds them."""
+        return as_json(self.to_dicts())
+
+    def __repr__(self) -> str:
+        # The text is bound for `print`, which fails on what its stream cannot encode.
+        return as_text(table_of(self._breakdown), getattr(sys.stdout, "encoding", None) or "utf-8")
+
+    def _repr_html_(self) -> str:
+        return as_html(table_of(self._breakdown))
 
 
 def make_report(
@@ -20,4 +61,4 @@ def make_report(
     since: date | str | None,
     until: date | str | None,
 ) -> Report:
-    raise NotImplementedError
+    return Report(break_down(store, [(budget, slot, per)], check_by(by), check_days(since, until)))

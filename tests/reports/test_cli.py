@@ -1,0 +1,206 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from datetime import timedelta, timezone
+from pathlib import Path
+
+import pytest
+
+from executionkit_integrations import CostTracker
+from executionkit_integrations._cli import main
+from tests.core.calls import metered, started
+from tests.redis_server import RedisServer
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments):
+        assert main(["report", *arguments]) == 0
+        out, err = capsys.readouterr()
+        assert err == ""
+        return out
+
+    return run
+
+
+def run_module(*arguments, stdout=subprocess.PIPE, **environment):
+    command = [sys.executable, "-m", "executionkit_integrations", "report", *arguments]
+    options = {"cwd": ROOT, "env": os.environ | environment, "stderr": subprocess.PIPE}
+    return subprocess.run(command, stdout=stdout, timeout=60, **options)
+
+
+def test_the_default_is_the_tree_with_each_budgets_own_period(shared_url, make_company, report):
+    running = started(metered(make_company(shared_url)))
+    CostTracker(name="lab", store=shared_url).child("idle").max_cost = 0
+    lines = report(shared_url).splitlines()
+    running.release()
+    assert lines == [
+        "budget   spent    cap  period      used                    calls  reserved",
+        "──────────────────────────────────────────────────────────────────────────",
+        "acme      1.30  10.00  this month   13%  ██░░░░░░░░░░░░░░      4      0.10",
+        "  alice   0.20   0.80  today        25%  ████░░░░░░░░░░░░      1",
+        "  bob     0.20         all time                                1",
+        "lab       0.00         all time                                0",
+        "  idle    0.00   0.00  all time    100%  ████████████████      0",
+    ]
+
+
+def test_with_dates_the_tree_shows_shares_in_place_of_caps(shared_url, make_company, report):
+    make_company(shared_url)
+    lines = report(shared_url, "--since", "2031-02-01", "--until", "2031-03-31").splitlines()
+    assert lines[0] == "2031-02-01 to 2031-03-31"
+    assert [line.split()[:3] for line in lines[3:]] == [
+        ["acme", "2.00", "100%"],
+        ["alice", "1.30", "65%"],
+        ["bob", "0.20", "10%"],
+    ]
+
+
+@pytest.mark.parametrize("by", ["--by day model", "--by day,model", "--by day --by model"])
+def test_by_gives_the_trackers_own_report(shared_url, make_company, report, by):
+    expected = make_company(shared_url).report(["day", "model"])
+    assert report(shared_url, *by.split()) == f"{expected}\n"
+    assert report(shared_url, *by.split(), "--format", "csv") == expected.to_csv()
+    assert report(shared_url, *by.split(), "--format", "json") == f"{expected.to_json()}\n"
+
+
+def test_by_sums_the_top_budgets_or_reads_one_budget(shared_url, make_company, report):
+    make_company(shared_url)
+    CostTracker(name="a/b", store=shared_url).charge(2, step="search")
+
+    def steps(*options):
+        rows = json.loads(report(shared_url, "--by", "step", "--format", "json", *options))
+        return [(row["step"], row["cost"]) for row in rows]
+
+    assert steps() == [("search", "2.5"), ("plan", "0.6"), ("act", "0.2")]
+    assert steps("--budget", "acme", "alice") == [("plan", "0.2")]
+    assert steps("--budget", "a/b") == [("search", "2")]
+
+
+def test_the_tree_exports(shared_url, make_company, report):
+    make_company(shared_url)
+    rows = json.loads(report(shared_url, "--format", "json"))
+    assert [(row["budget"], row["per"], row["max_cost"], row["cost"]) for row in rows] == [
+        ("acme", "month", "10", "1.3"),
+        ("acme/alice", "day", "0.8", "0.2"),
+        ("acme/bob", None, None, "0.2"),
+    ]
+    as_text = [{k: "" if v is None else str(v) for k, v in row.items()} for row in rows]
+    assert list(csv.DictReader(io.StringIO(report(shared_url, "--format", "csv")))) == as_text
+
+
+@pytest.mark.parametrize("zone", ["Pacific/Kiritimati", timezone(timedelta(hours=14))])
+def test_periods_turn_in_the_budgets_time_zone(sqlite_url, report, zone):
+    CostTracker(per="day", timezone=zone, store=sqlite_url).charge(1)
+    assert report(sqlite_url).splitlines()[2].split()[:3] == ["default", "1.00", "today"]
+
+
+def test_a_time_zone_that_is_not_known_here_is_warned_about(sqlite_url, capsys):
+    CostTracker(per="day", timezone=timezone(timedelta(0), "Office"), store=sqlite_url).charge(1)
+    assert main(["report", sqlite_url]) == 0
+    assert "warning: The time zone 'Office' is not known here" in capsys.readouterr().err
+
+
+def test_many_children_are_shortened_to_the_dearest(shared_url, report):
+    company = CostTracker(name="acme", store=shared_url)
+    for number in range(1, 601):
+        company.child(f"user{number}").charge(number)
+    lines = report(shared_url).splitlines()
+    assert lines[3].split()[:2] == ["user600", "600.00"]
+    assert lines[-2:] == ["  (580 more)", "Add --all to list every budget."]
+    assert report(shared_url, "--all").count("user") == 600
+    assert report(shared_url, "--by", "budget", "--all").count("user") == 600
+
+
+def test_reading_changes_nothing(tmp_path, sqlite_url, redis_url, shared_redis, report):
+    def snapshot():
+        files = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
+        with shared_redis.client() as client:
+            return files, client.info()["rdb_changes_since_last_save"]
+
+    for url in (sqlite_url, redis_url):
+        tracker = CostTracker(store=url)
+        tracker.charge(1)
+        tracker.close()
+    before = snapshot()
+    for store in (sqlite_url, str(tmp_path / "spend.db"), redis_url):
+        assert "1.00" in report(store)
+        assert "1.00" in report(store, "--by", "budget")
+    assert snapshot() == before
+
+
+def test_an_empty_store_says_so(redis_url, report):
+    assert report(redis_url) == "The store holds no budgets.\n"
+    assert json.loads(report(redis_url, "--by", "day", "--format", "json")) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "required"),
+        (["report"], 2, "required: STORE"),
+        (["redis://:secret@127.0.0.1"], 2, "invalid choice"),
+        (["report", "spend.db", "redis://:secret@127.0.0.1"], 2, "unrecognized arguments"),
+        (["report", "spend.db", "--by", "user"], 2, "by must be 'model'"),
+        (["report", "spend.db", "--since", "May"], 2, "since must be a date written as"),
+        (["report", "spend.db", "--format", "xml"], 2, "invalid choice: 'xml'"),
+        (["report", "spend.db", "--budget", "a\n\x1b"], 1, r"has no budget a\n\x1b."),
+        (["report", "sqlite:///absent.db"], 1, "does not exist"),
+        (["report", "absent.db"], 1, "store must be a URL"),
+        (["report", "notes.txt"], 1, "the file is not a budget store"),
+        (["report", "mysql://:secret@127.0.0.1"], 1, "unknown scheme 'mysql'"),
+    ],
+)
+def test_an_error_is_one_line(tmp_path, monkeypatch, capsys, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    CostTracker(store="sqlite:///spend.db").charge(1)
+    Path("notes.txt").write_text("Not a database at all.")
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main(arguments))
+    out, err = capsys.readouterr()
+    [line] = err.splitlines()
+    assert (caught.value.code, out) == (status, "")
+    assert line.startswith("executionkit-cost: error: ")
+    assert message in line
+    assert "secret" not in line
+    assert not Path("absent.db").exists()
+
+
+def test_a_wrong_password_is_one_line_without_it(tmp_path):
+    with RedisServer(tmp_path, "--requirepass", "right") as server:
+        result = run_module(server.url.replace("//", "//:secret@"))
+    [line] = result.stderr.decode().splitlines()
+    assert result.returncode == 1
+    assert "secret" not in line
+
+
+@pytest.mark.parametrize("kind", ["table", "csv", "json"])
+def test_an_ascii_terminal_gets_escapes(sqlite_url, kind):
+    CostTracker(name="検\x1b", max_cost=2, store=sqlite_url).charge(1)
+    result = run_module(sqlite_url, "--format", kind, PYTHONIOENCODING="ascii")
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert rb"\u691c" in result.stdout
+    assert b"\x1b" not in result.stdout
+
+
+def test_a_closed_pipe_ends_it_quietly(sqlite_url):
+    CostTracker(store=sqlite_url).charge(1)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        result = run_module(sqlite_url, stdout=pipe)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_output_that_cannot_be_written_is_an_error(sqlite_url):
+    CostTracker(store=sqlite_url).charge(1)
+    with open(os.devnull, "rb") as read_only:
+        result = run_module(sqlite_url, stdout=read_only)
+    [line] = result.stderr.decode().splitlines()
+    assert result.returncode == 1
+    assert "The report could not be written" in line
