@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from decimal import Decimal
@@ -85,7 +86,11 @@ def _advice(error: Exception, lines: list[str]) -> str:
     if "twice" in str(error) or "overwrite" in str(error):
         return " Give each model and each key once."
     at = re.search(r"line (\d+), column", str(error))
-    *above, line = [line.strip() for line in lines[: int(at[1]) if at else None]]
+    *above, line = [line.strip(" \t") for line in lines[: int(at[1]) if at else None]]
+    if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
+        return f" The line has the character {unicodedata.name(odd[0], ascii(odd[0]))}. Retype it."
+    if line.startswith("```"):
+        return " Remove the Markdown fence around the text."
     if line.startswith("["):
         return ' A model\'s name goes in straight quotes, as in [models."openai/gpt-4.1"].'
     key = line.partition("=")[0].strip()

@@ -11,7 +11,7 @@ from ._report_table import Bars, Column, Table, Words, visible
 _RULE = "1px solid rgba(128,128,128,.5)"
 _TABLE = "border-collapse:collapse;font-variant-numeric:tabular-nums"
 _ASIDE = "text-align:left;padding:.3em .7em;opacity:.75;color:inherit"
-_WORDS = "text-align:left;max-width:32em;overflow-wrap:break-word"
+_WORDS = "text-align:left;white-space:pre;max-width:36em;overflow-x:auto"
 _FIGURES = "text-align:right;white-space:nowrap"
 
 
@@ -51,6 +51,6 @@ def _content(column: Column, index: int) -> str:
         return ""
     width = max(share, 0.01) if share else 0
     return (
-        '<div style="width:9em;background:rgba(128,128,128,.2)">'
+        '<div style="width:7em;background:rgba(128,128,128,.2)">'
         f'<div style="width:{width:.1%};height:.8em;background:#3b82f6"></div></div>'
     )

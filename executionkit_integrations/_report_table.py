@@ -5,20 +5,17 @@ from typing import NamedTuple
 
 from ._money import format_share, to_decimal
 from ._report_rows import NOT_ITEMIZED, Breakdown, sum_of
-from ._usage import Tally
 
 MOST_ROWS = 500
 
-# Each count's heading, and whether it is shown when it is 0 in every row.
-_COUNTS = {
-    "calls": ("calls", True),
-    "input_tokens": ("input", True),
-    "output_tokens": ("output", True),
-    "cache_read_tokens": ("cache read", False),
-    "cache_write_tokens": ("cache write", False),
-    "reasoning_tokens": ("reasoning", False),
-    "embedding_tokens": ("embedding", False),
-    "unpriced_tokens": ("unpriced", False),
+_TOKEN_HEADINGS = {
+    "input_tokens": "tokens in",
+    "output_tokens": "tokens out",
+    "cache_read_tokens": "cache read",
+    "cache_write_tokens": "cache write",
+    "reasoning_tokens": "reasoning",
+    "embedding_tokens": "embedding",
+    "unpriced_tokens": "unpriced",
 }
 
 
@@ -68,13 +65,16 @@ def table_of(breakdown: Breakdown, most_rows: int | None = MOST_ROWS) -> Table:
     costs = [tally.cost for _, tally in lines]
     lines.append((("total", *blanks), total))
     tallies = [tally for _, tally in lines]
-    estimates = [tally.estimated for tally in tallies]
+    tokens = [
+        _tokens(heading, [getattr(tally, field) for tally in tallies])
+        for field, heading in _TOKEN_HEADINGS.items()
+    ]
     columns: list[Column] = [
         *(Words(name, [names[at] for names, _ in lines]) for at, name in enumerate(by)),
         amounts("cost", [*costs, total.cost]),
         *shares("share", [*((cost, total.cost or None) for cost in costs), (0, None)]),
-        *([amounts("estimated", estimates)] if any(estimates) else []),
-        *_counts(tallies),
+        Figures("calls", [f"{tally.calls:,}" for tally in tallies]),
+        *in_use([*tokens, amounts("estimated", [tally.estimated or None for tally in tallies])]),
     ]
     return Table(covers, columns, True, notes)
 
@@ -106,12 +106,12 @@ def visible(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _counts(tallies: Sequence[Tally]) -> list[Figures]:
-    return [
-        Figures(heading, [f"{getattr(tally, field):,}" for tally in tallies])
-        for field, (heading, always) in _COUNTS.items()
-        if always or any(getattr(tally, field) for tally in tallies)
-    ]
+def in_use(columns: Sequence[Figures]) -> list[Figures]:
+    return [column for column in columns if any(column.cells)]
+
+
+def _tokens(heading: str, counts: Sequence[int]) -> Figures:
+    return Figures(heading, [f"{count:,}" if count else "" for count in counts])
 
 
 def _notes(breakdown: Breakdown) -> list[str]:

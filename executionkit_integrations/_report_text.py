@@ -21,8 +21,7 @@ def as_text(table: Table, encoding: str) -> str:
     columns = [_draw(column, full, empty, encoding) for column in table.columns]
     columns = [cells for cells in columns if cells[0]]
     heading, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
-    rule = dash * len(_GAP.join(cells[0] for cells in columns).rstrip())
-    rule = rule.ljust(max(map(_width, lines), default=0), dash)
+    rule = dash * len(_GAP.join(cells[0] for cells in columns))
     if table.has_total and len(lines) > 1:
         lines.insert(-1, rule)
     notes = [_writable(visible(note), encoding) for note in table.notes]

@@ -10,7 +10,7 @@ from ._names import is_within, names_of
 from ._periods import KINDS, Calendar, calendar_for
 from ._report_export import figures_of
 from ._report_rows import Days, Period, in_words, parent_of, path_of, root_of
-from ._report_table import Column, Figures, Table, Words, amounts, shares
+from ._report_table import Column, Figures, Table, Words, amounts, in_use, shares
 from ._usage import Tally
 from .stores._base import Label, Store
 
@@ -132,12 +132,9 @@ def table_of_tree(nodes: Sequence[Node], days: Days | None, most_children: int |
         columns.append(Words("period", [_period_of(node) if node else "" for node in shown]))
         columns += shares("used", used)
     columns.append(Figures("calls", [f"{t.calls:,}" if t else "" for t in tallies]))
-    for heading, units in (
-        ("reserved", [node.reserved if node else 0 for node in shown]),
-        ("estimated", [tally.estimated if tally else 0 for tally in tallies]),
-    ):
-        if any(units):
-            columns.append(amounts(heading, [amount or None for amount in units]))
+    reserved = [node.reserved if node and node.reserved else None for node in shown]
+    estimated = [tally.estimated if tally and tally.estimated else None for tally in tallies]
+    columns += in_use([amounts("reserved", reserved), amounts("estimated", estimated)])
     notes = ["Add --all to list every budget."] if None in shown else []
     if any(node.tally.unpriced_tokens for node in nodes):
         notes.append("Some tokens had no rate, so they cost nothing here. See --by model.")

@@ -26,21 +26,22 @@ def printed(report, encoding="utf-8"):
 
 
 def test_the_table_has_a_bar_for_each_row_and_only_the_columns_in_use(make_company):
-    assert printed(make_company(None).report()) == [
-        "2031-03-01 to 2031-03-31",
-        "model   cost  share                    calls  input  output  cache read  reasoning",
-        "──────────────────────────────────────────────────────────────────────────────────",
-        "big     0.60    46%  ███████░░░░░░░░░      2     20     600           0          0",
-        "(none)  0.50    38%  ██████░░░░░░░░░░      1      0       0           0          0",
-        "small   0.20    15%  ██░░░░░░░░░░░░░░      1  1,500     200       1,200         50",
-        "──────────────────────────────────────────────────────────────────────────────────",
-        "total   1.30                               4  1,520     800       1,200         50",
-    ]
+    expected = """\
+2031-03-01 to 2031-03-31
+model   cost  share                    calls  tokens in  tokens out  cache read  reasoning
+──────────────────────────────────────────────────────────────────────────────────────────
+big     0.60    46%  ███████░░░░░░░░░      2         20         600
+(none)  0.50    38%  ██████░░░░░░░░░░      1
+small   0.20    15%  ██░░░░░░░░░░░░░░      1      1,500         200       1,200         50
+──────────────────────────────────────────────────────────────────────────────────────────
+total   1.30                               4      1,520         800       1,200         50
+"""
+    assert printed(make_company(None).report()) == expected.splitlines()
 
 
 def test_an_empty_report_prints_and_exports():
     report = CostTracker().report()
-    assert printed(report)[-1].split() == ["total", "0.00", "0", "0", "0"]
+    assert printed(report)[-1].split() == ["total", "0.00", "0"]
     assert json.loads(report.to_json()) == []
     assert report.to_csv().splitlines()[0].startswith("model,cost,estimated,input_tokens,")
 
