@@ -1,0 +1,191 @@
+"""Where LlamaIndex's events and spans come in. Nothing is hooked until a handler is made.
+
+The dispatcher sees every call but cannot stop one. A callback can, but LlamaIndex replaces a
+model's callback manager in silence, at any time and from any thread. So we listen to the
+`CallbackManager` class itself, and change nobody's list of handlers.
+"""
+
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from inspect import BoundArguments
+from typing import Any
+
+from llama_index.core.callbacks import CallbackManager, CBEventType
+from llama_index.core.instrumentation import get_dispatcher  # type: ignore[attr-defined]
+from llama_index.core.instrumentation.event_handlers import BaseEventHandler
+from llama_index.core.instrumentation.events.llm import (
+    LLMChatInProgressEvent,
+    LLMCompletionInProgressEvent,
+)
+from llama_index.core.instrumentation.span_handlers import NullSpanHandler
+
+from .._errors import BudgetError, BudgetExceededError
+from .._handler import Handler
+from . import (
+    _anthropic,
+    _calls,
+    _embeddings,
+    _internals,
+    _refusals,
+    _responses,
+    _spans,
+    _structured,
+    _workers,
+)
+from ._spans import Span
+
+_METERED_EVENTS = (CBEventType.LLM, CBEventType.EMBEDDING)
+_CHUNK_EVENTS = (LLMChatInProgressEvent, LLMCompletionInProgressEvent)
+
+
+class _Relay(threading.local):
+    is_on = False
+
+
+_relay = _Relay()
+_installing = threading.Lock()
+
+
+def install() -> None:
+    root = get_dispatcher()
+    if _SPAN_WATCHER_ID in map(id, root.span_handlers):
+        return
+    with _installing:
+        if _SPAN_WATCHER_ID not in map(id, root.span_handlers):
+            _internals.wrap_method(CallbackManager, "on_event_start", _hearing_starts)
+            _internals.wrap_method(CallbackManager, "on_event_end", _hearing_ends)
+            if _ChunkWatcher not in map(type, root.event_handlers):
+                root.add_event_handler(_ChunkWatcher())
+            root.add_span_handler(_SPAN_WATCHER)
+
+
+def is_relayed() -> bool:
+    """Whether a manager is telling its handlers of an event that we have already heard."""
+    return _relay.is_on
+
+
+def on_start(kind: CBEventType, payload: Any, key: str, handlers: Sequence[Any]) -> None:
+    if kind == CBEventType.LLM:
+        _structured.mark_metered(_spans.current())
+        try:
+            _calls.start(key, payload or {}, handlers)
+        except BudgetError as error:
+            _refusals.noted(error)
+            raise
+
+
+def on_end(
+    kind: CBEventType, payload: Any, key: str, handlers: Sequence[Any]
+) -> BudgetExceededError | None:
+    """Settles, and returns the error to raise."""
+    error = None
+    if kind == CBEventType.LLM:
+        ours = [each for each in handlers if isinstance(each, Handler)]
+        error = _calls.end(key, payload or {}, ours)
+    elif kind == CBEventType.EMBEDDING:
+        error = _embeddings.end(payload or {}, handlers)
+    return error and _refusals.noted(error)
+
+
+def _hearing_starts(tell_handlers: Any) -> Any:
+    def on_event_start(
+        manager: CallbackManager,
+        event_type: CBEventType,
+        payload: Any = None,
+        event_id: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if event_type not in _METERED_EVENTS:
+            return tell_handlers(manager, event_type, payload, event_id, *args, **kwargs)
+        event_id = event_id or str(uuid.uuid4())
+        on_start(event_type, payload, event_id, manager.handlers)
+        return _relayed(tell_handlers, manager, event_type, payload, event_id, *args, **kwargs)
+
+    return on_event_start
+
+
+def _hearing_ends(tell_handlers: Any) -> Any:
+    def on_event_end(
+        manager: CallbackManager,
+        event_type: CBEventType,
+        payload: Any = None,
+        event_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if event_type not in _METERED_EVENTS:
+            tell_handlers(manager, event_type, payload, event_id, **kwargs)
+            return
+        error = on_end(event_type, payload, event_id or "", manager.handlers)
+        _relayed(tell_handlers, manager, event_type, payload, event_id, **kwargs)
+        if error:
+            raise error  # Only now, so that the user's other handlers see the paid reply.
+
+    return on_event_end
+
+
+def _relayed(tell_handlers: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    was_on, _relay.is_on = _relay.is_on, True
+    try:
+        return tell_handlers(*args, **kwargs)
+    finally:
+        _relay.is_on = was_on
+
+
+class _ChunkWatcher(BaseEventHandler):
+    def handle(self, event: Any, **kwargs: Any) -> None:
+        if type(event) in _CHUNK_EVENTS and (pair := _calls.streams_by_span.get(event.span_id)):
+            pair.note(event.response)
+
+
+class _SpanWatcher(NullSpanHandler):
+    def span_enter(  # type: ignore[override]
+        self,
+        id_: str,
+        bound_args: BoundArguments,
+        instance: Any = None,
+        parent_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = bound_args.arguments
+        span = _spans.open_spans[id_] = Span(id_, parent_id, instance, arguments)
+        if span.kind == "llm":
+            if "structured_predict" in id_:
+                _structured.enter(span, arguments)
+            elif "stream_chat" in id_ and _internals.family_of(instance) == "Anthropic":
+                _anthropic.watch(instance)
+        elif span.kind == "embedding":
+            _embeddings.enter(span)
+        elif span.kind == "pipeline":
+            _workers.enter(span, instance, arguments)
+
+    def span_exit(  # type: ignore[override]
+        self, id_: str, instance: Any = None, result: Any = None, **kwargs: Any
+    ) -> None:
+        _leave(id_, instance, result, None)
+
+    def span_drop(  # type: ignore[override]
+        self, id_: str, instance: Any = None, err: BaseException | None = None, **kwargs: Any
+    ) -> None:
+        _leave(id_, instance, None, err)
+
+
+def _leave(span_id: str, instance: Any, result: Any, error: BaseException | None) -> None:
+    if (span := _spans.open_spans.pop(span_id, None)) is None:
+        return
+    if refusal := span.refusal:
+        span.refusal = None  # Its traceback refers to this span.
+        _refusals.leave(span, refusal, error)
+    if type(span.work) is _calls.Pair:
+        _calls.leave(span.work, result)
+    elif type(span.work) is _structured.Prediction:
+        _structured.leave(span, result)
+    elif span.kind == "pipeline":
+        _workers.leave(span, instance)
+    else:
+        _responses.bind(result, span)
+
+
+_SPAN_WATCHER = _SpanWatcher()
+_SPAN_WATCHER_ID = id(_SPAN_WATCHER)

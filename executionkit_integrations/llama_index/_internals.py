@@ -1,0 +1,141 @@
+"""All that leans on the internals of LlamaIndex and of its providers' clients.
+
+Each wrapper here passes a call straight through unless a handler counts it.
+tests/llama_index/test_internals.py fails when one of these assumptions stops holding.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, reduce, wraps
+from traceback import walk_tb
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# What an embedding model calls for each request, once it has looked in its cache.
+EMBEDDING_REQUESTS = (
+    "_get_query_embedding",
+    "_get_text_embedding",
+    "_get_text_embeddings",
+    "_get_image_embedding",
+    "_get_image_embeddings",
+)
+OPENAI_CLIENT_GETTERS = ("_get_client", "_get_aclient")
+
+# Where `structured_predict` calls its client without firing an event: sync, then async.
+EVENTLESS_METHODS = {
+    "OpenAIResponses": [("_client.responses.parse", "_aclient.responses.parse")],
+    "Anthropic": [("_client.beta.messages.parse", "_aclient.beta.messages.parse")],
+    "GoogleGenAI": [
+        ("_client.models.generate_content", "_client.aio.models.generate_content"),
+        ("_client.models.generate_content_stream", "_client.aio.models.generate_content_stream"),
+    ],
+}
+ANTHROPIC_STREAMS = ("_client.messages.create", "_aclient.messages.create")
+
+_FAMILIES = (
+    *("OpenAI", "OpenAIResponses", "Anthropic", "GoogleGenAI", "BedrockConverse", "Ollama"),
+    *("LangChainLLM", "StructuredLLM", "CustomLLM", "OpenAIEmbedding"),
+)
+_PARSING_MODULES = ("llama_index.llms.", "openai.lib._parsing", "anthropic.lib._parse")
+_UUID_SUFFIX = 37
+_MARK = "_executionkit_wrapper"
+_wrapping = threading.RLock()
+
+
+@lru_cache(maxsize=512)
+def _family(cls: type) -> str:
+    ours = (base for base in cls.__mro__ if base.__module__.startswith("llama_index."))
+    return next((base.__name__ for base in ours if base.__name__ in _FAMILIES), "")
+
+
+def family_of(model: object) -> str:
+    """The integration class that a model is or extends, known without importing it."""
+    return _family(model.__class__)  # type: ignore[arg-type]
+
+
+def method_of(span_id: str) -> str:
+    """A span's id is `Class.method-uuid`."""
+    return span_id[:-_UUID_SUFFIX].rpartition(".")[2]
+
+
+def sent_options(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a call with these keyword arguments will send."""
+    options: dict[str, Any]
+    match family_of(model):
+        case "OpenAI" | "OpenAIResponses":
+            options = model._get_model_kwargs(**kwargs)
+        case "Anthropic" | "BedrockConverse":
+            options = model._get_all_kwargs(**kwargs)
+        case "GoogleGenAI":
+            config = {**(model._generation_config or {}), **kwargs.get("generation_config", {})}
+            options = {"tools": kwargs.get("tools")} | {k: v for k, v in config.items() if v}
+        case "Ollama":
+            options = {"tools": kwargs.get("tools"), **model.additional_kwargs}
+        case _:
+            options = dict(kwargs)
+    return options
+
+
+def sends_before_it_is_read(model: object, method: str) -> bool:
+    """Whether a stream that nobody reads has been paid for. If unknown, it may have been."""
+    family = family_of(model)
+    return family in ("Anthropic", "") or (family == "BedrockConverse" and method[0] != "a")
+
+
+def wrap_method(cls: type, name: str, wrapper_for: Callable[[Any], Any]) -> None:
+    """Wrap a method once, in the class that defines it. The wrapper gets the raw attribute."""
+    with _wrapping:
+        owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+        if owner and not hasattr(original := vars(owner)[name], _MARK):
+            setattr(owner, name, _marked(wrapper_for(original), original))
+
+
+def wrap_client(root: object, path: str, wrapper_for: Callable[[Any], Any]) -> None:
+    """Wrap a method once, on this one client object, if it has it."""
+    *parents, name = path.split(".")
+    owner = reduce(lambda found, parent: getattr(found, parent, None), parents, root)
+    with _wrapping:
+        if (original := getattr(owner, name, None)) and _MARK not in dir(original):
+            setattr(owner, name, _marked(wrapper_for(original), original))
+
+
+def _marked(wrapper: Any, original: Any) -> Any:
+    setattr(wraps(original)(wrapper), _MARK, True)
+    return wrapper
+
+
+def frame_id(stream: Any) -> int:
+    return id(getattr(stream, "gi_frame", None) or stream.ag_frame)
+
+
+def is_running(stream: Any) -> bool:
+    return bool(getattr(stream, "gi_running", False) or getattr(stream, "ag_running", False))
+
+
+def running_among(by_frame_id: Mapping[int, T]) -> T | None:
+    """The entry of the innermost of these generators that the present code is running inside."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if found := by_frame_id.get(id(frame)):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def replies_lost_to(error: BaseException) -> Iterator[Any]:
+    """A reply that is cut short or will not parse is paid for, yet only the traceback has it."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith(_PARSING_MODULES):
+            yield frame.f_locals.get("response")
+
+
+def ended_a_run_unawaited(error: BaseException) -> bool:
+    """Whether a workflow's error has stayed inside the workflow's own tasks."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    outermost = next(frames, None)
+    if outermost is None or outermost.f_code.co_name == "__await__":
+        return False
+    return bool(outermost.f_globals.get("__name__", "").startswith("workflows."))
