@@ -56,7 +56,6 @@ class Ledger:
     """The ledger of a memory store. Nothing in it blocks or fails."""
 
     is_shared = False
-    is_down = False  # Whether the last use of the store failed.
     poll_seconds = 0.2
 
     def __init__(self, store: Store | None = None) -> None:
@@ -80,6 +79,10 @@ class Ledger:
                 "make the tracker in this process."
             )
         return self._store
+
+    def is_down(self, root: str) -> bool:
+        """Whether the last write to this tree failed."""
+        return False
 
     def reserve(
         self, root: str, hold: Hold, limits: Sequence[Limit], call: OpenCall
@@ -125,8 +128,8 @@ class Ledger:
         """Do work on the store from sync code. On an event loop, None if it takes long."""
         return work()
 
-    def flush(self) -> None:
-        """Land the settles that are still owed, so that a read includes them."""
+    def flush(self, root: str) -> None:
+        """Land the settles that a tree is still owed, so that a read includes them."""
 
     def close(self) -> None:
         pass

@@ -40,7 +40,7 @@ class Meter:
         for leg in self.route.legs:
             capped = [(guard, cap) for guard in leg.guards if (cap := guard.cap()) is not None]
             may_skip = leg.ledger.is_shared and leg.tree.allows_when_down
-            if not capped or (may_skip and leg.ledger.is_down):
+            if not capped or (may_skip and leg.ledger.is_down(leg.root)):
                 continue
             slot = leg.tree.calendar.now()
             try:

@@ -129,7 +129,7 @@ class Reservation:
         ledger = leg.ledger
         slot = leg.tree.calendar.now()
         may_skip = ledger.is_shared and leg.tree.allows_when_down
-        if may_skip and (skip or ledger.is_down):
+        if may_skip and (skip or ledger.is_down(leg.root)):
             self.parts.append(Part(leg, slot, new_id(), []))
             return []
         amounts = self.amounts

@@ -136,7 +136,8 @@ class CostTracker:
         return self.status().remaining
 
     def status(self) -> Status:
-        self._top_ledger().flush()
+        top = (self._budget, *self._budget.ancestors)[-1]
+        top.ledger.flush(top.root)
         return self._budget.status()
 
     async def astatus(self) -> Status:
@@ -178,7 +179,7 @@ class CostTracker:
             until: The last day. With neither, the report covers the current period.
         """
         budget = self._budget
-        budget.ledger.flush()
+        budget.ledger.flush(budget.root)
         slot = budget.tree.calendar.now()
         return make_report(budget.ledger.store, budget.key, slot, budget.per, by, since, until)
 
@@ -202,7 +203,7 @@ class CostTracker:
     def reset(self) -> None:
         """Clear this period for this budget and its named children. Ancestors keep their totals."""
         budget = self._budget
-        budget.ledger.flush()
+        budget.ledger.flush(budget.root)
         budget.ledger.store.reset(budget.root, budget.key, budget.tree.calendar.now(), budget.per)
         if budget.listeners:
             budget.listeners.fired.clear()
@@ -235,7 +236,7 @@ class CostTracker:
         return self  # A copy would be a second budget, or a cap that no longer follows this one.
 
     def _read(self) -> tuple[Tally, int]:
-        self._budget.ledger.flush()
+        self._budget.ledger.flush(self._budget.root)
         return self._budget.read(self._budget.tree.calendar.now())
 
     def _top_ledger(self) -> Ledger:

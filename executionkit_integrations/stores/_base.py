@@ -72,6 +72,7 @@ class Store(Protocol):
     - A hold whose lease has ended is *lapsed*: its amounts are no longer reserved and its
       estimate is booked. No result ever shows such a hold as reserved.
     - Sending any write again changes nothing, as long as its id is among the recent ones.
+    - Two stores are equal if they reach the same data with the same settings and timeout.
     - Every failure is a StoreUnavailableError within the store's timeout, with no password in it.
     """
 

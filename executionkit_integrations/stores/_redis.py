@@ -47,6 +47,13 @@ class RedisStore:
         self.identity = settings.identity
         self._link = Link(settings, timeout)
         self._read_only = read_only
+        self._signature = (settings, timeout, read_only)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RedisStore) and self._signature == other._signature
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
         link = self._link

@@ -97,6 +97,12 @@ class SQLiteStore:
         self._reader = (ReadOnlySession if read_only else Session)(path, timeout, "BEGIN")
         self._writer = None if read_only else Session(path, timeout, "BEGIN IMMEDIATE")
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SQLiteStore) and self._arguments == other._arguments
+
+    def __hash__(self) -> int:
+        return hash(self._arguments)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return shared_store, self._arguments
 

@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a Redis. It can lose a reply, or hang."""
+"""A loopback proxy in front of a Redis. It notes commands, and can lose a reply."""
 
 import socket
 import threading
@@ -9,8 +9,6 @@ class Proxy:
     def __init__(self, port):
         self.commands = []
         self.lose_reply_to = None  # The reply to the next command with these bytes is lost.
-        self.hang_after = None  # Replies stop from the first command with these bytes.
-        self._hanging = False
         self._upstream = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -26,9 +24,6 @@ class Proxy:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
-
-    def mend(self):
-        self.hang_after, self._hanging = None, False
 
     def _accept(self):
         with suppress(OSError):
@@ -53,10 +48,8 @@ class Proxy:
         with suppress(OSError):
             while data := server.recv(1 << 20):
                 ran = not data.startswith(b"-")
-                if ran and self.hang_after and self.hang_after in latest[0]:
-                    self._hanging = True
                 if ran and self.lose_reply_to and self.lose_reply_to in latest[0]:
                     self.lose_reply_to = None
                     client.shutdown(socket.SHUT_RDWR)
-                elif not self._hanging:
+                else:
                     client.sendall(data)
