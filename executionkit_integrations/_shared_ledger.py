@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.util import Finalize
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ._errors import StoreUnavailableError
 from ._ledger import IDLE_SECONDS, Ledger, OpenCall, Settlement, T
@@ -21,6 +21,7 @@ LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
 RENEW_SECONDS = 15.0
 RETRY_SECONDS = 0.25
 LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an event loop.
+TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
 
 _ledgers: WeakValueDictionary[Store, "SharedLedger"] = WeakValueDictionary()
 
@@ -55,6 +56,8 @@ class SharedLedger(Ledger):
         self._lock = threading.RLock()
         self._has_keeper = False
         self._inside = threading.local()
+        self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # In a loop's turn.
+        self._flushing = threading.RLock()
         self._answered_at = self._timed_out_at = 0.0
 
     def is_down(self, root: str) -> bool:
@@ -89,16 +92,21 @@ class SharedLedger(Ledger):
         return spent
 
     def briefly(self, work: Callable[[], T]) -> T | None:
-        if asyncio._get_running_loop() is None:
+        if (loop := asyncio._get_running_loop()) is None:
             return work()
         try:
             job = self._brief_workers.submit(work)
         except RuntimeError:  # The interpreter is shutting down.
             return work()
+        began = time.monotonic()
         try:
             return job.result(LOOP_SECONDS)
         except TimeoutError:
             return None
+        finally:
+            if loop not in self._waited:
+                loop.call_soon(self._waited.pop, loop, None)
+            self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
 
     def note_progress(self, root: str, hold_id: str) -> None:
         pass  # The keeper renews leases.
@@ -114,11 +122,18 @@ class SharedLedger(Ledger):
             raise
 
     def flush(self, root: str) -> None:
-        if owed := self._owed.get(root):
-            for hold_id in owed.copy():
-                # Two threads may land the same settle; the store counts it once.
+        if not (owed := self._owed.get(root)):
+            return
+        hold_ids = owed.copy()
+        # Taking turns only saves work: a settle that two threads land counts once.
+        has_turn = self._flushing.acquire(timeout=LOOP_SECONDS)
+        try:
+            for hold_id in hold_ids:
                 if settlement := owed.get(hold_id):
                     self._land(settlement)
+        finally:
+            if has_turn:
+                self._flushing.release()
 
     def close(self) -> None:
         try:
@@ -147,8 +162,10 @@ class SharedLedger(Ledger):
         # The garbage collector can end a stream while this thread is inside a transaction.
         if root in self._down or getattr(self._inside, "store", False):
             return True
+        if (loop := asyncio._get_running_loop()) is None:
+            return False
         # A slow store holds up a loop once, not once for each call that ends.
-        return root in self._owed and asyncio._get_running_loop() is not None
+        return root in self._owed or self._waited.get(loop, 0) >= TURN_SECONDS
 
     def _write(self, method: Callable[..., T], root: str, *arguments: object) -> T:
         self._inside.store = True
