@@ -146,7 +146,7 @@ class Admission:
             if least > 1 and call.request.lowest_limit is not None:
                 least = self._worst_at(each, min(call.request.lowest_limit, call.output_limit))
             if least > each.reading.cap - each.reading.spent:
-                raise _refusals.no_room(call, each, is_own=True)
+                raise _refusals.no_room(call, each._replace(need=least), is_own=True)
 
     def _lower_limit(self, shortfalls: list[Shortfall]) -> bool:
         call = self._call

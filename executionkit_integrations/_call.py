@@ -18,7 +18,7 @@ from ._meter import Meter
 from ._names import storable
 from ._request import Request
 from ._reservation import Part, Reservation
-from ._route import Booking, Reading, new_id, tightest
+from ._route import Booking, Reading, Route, new_id, tightest
 from ._usage import CallUsage
 
 # A cut stream loses its exact usage, so a short reply, such as a tool call, is let finish.
@@ -79,6 +79,14 @@ class Call(Reservation):
         self.drop()
         self._plan(request, meters)
 
+    def leave_out(self, counted: Sequence[Meter]) -> bool:
+        """Before an end with no start: skip the budgets that these meters have counted it in.
+
+        Returns whether any budget is left.
+        """
+        self.route = Route(self.meters, counted)
+        return bool(self.route.legs)
+
     def progress(self, text: str) -> BudgetExceededError | None:
         """Note a chunk's text, if any. Returns an error if the stream has run to the cap.
 
@@ -101,6 +109,7 @@ class Call(Reservation):
         *,
         estimated: bool = False,
         why: str = "",
+        may_lack_cache_lifetimes: bool = False,
     ) -> BudgetExceededError | None:
         """Settle. A call that was never started counts too.
 
@@ -110,6 +119,7 @@ class Call(Reservation):
             reply: What to estimate the output from, if not from the chunks seen.
             estimated: Whether `usage` is itself an estimate, or known to be incomplete.
             why: What to warn, in place of the advice on getting exact figures.
+            may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
         """
         quote = self.quotes[-1]
         if usage is None:
@@ -118,19 +128,27 @@ class Call(Reservation):
             # Some streams lose the input count on the way to us.
             usage, estimated = usage._replace(input_tokens=quote.usage_with(0)[0]), True
             why = why or "its reply gave no count of input tokens."
+        if estimated and self.chunks:
+            usage = usage._replace(output_tokens=max(usage.output_tokens, self._output_seen()))
+        if may_lack_cache_lifetimes and self._hides_hour_long_writes(usage):
+            usage, estimated = usage._replace(cache_write_1h_tokens=usage.cache_write_tokens), True
+            why = "its stream did not split cache writes by lifetime, so all count as 1-hour ones."
         if not estimated and not self.request.embedding:
             self.replies.add(self.request.model, usage.output_tokens // self.request.choices)
         return self._settle(usage, model, estimated, why or quote.meter.usage_advice)
 
-    def fail(self, error: BaseException, billed: bool | None = None) -> None:
-        """Settle a call that ended in an error and has no usage.
+    def fail(
+        self, error: BaseException, billed: bool | None = None, seen: CallUsage | None = None
+    ) -> None:
+        """Settle a call that ended in an error, before its last count of usage.
 
         Args:
             billed: Whether it was, if the adapter knows better than the error shows.
+            seen: The running count of a stream that had one.
         """
         why = f"it ended early ({type(error).__name__}), before the provider gave its usage."
-        if self.chunks:
-            self.end(why=why)
+        if self.chunks or seen:
+            self.end(seen, estimated=True, why=why)
         elif billed := was_billed(error) if billed is None else billed:
             self._settle(self.expected_usage(self.quotes[-1]), "", True, why)
         elif self.release() and billed is None:
@@ -184,6 +202,10 @@ class Call(Reservation):
         if reached and (raising := [each for each in reached if self._raises_early(each)]):
             return tightest(raising).reached(f"The call to {name!r} that got there was paid for.")
         return None
+
+    def _hides_hour_long_writes(self, usage: CallUsage) -> bool:
+        unsplit = usage.cache_write_tokens > 0 and not usage.cache_write_1h_tokens
+        return unsplit and self.request.content.caches_for_an_hour
 
     def _raises_early(self, reading: Reading) -> bool:
         return self.meters[reading.guard.payer].stop == "at_limit"

@@ -48,12 +48,12 @@ def count_tokens(text: str, tokenizer: Tokenizer | None) -> int:
 class Content:
     """The text and media of a request or a reply. It stays in memory, for one call."""
 
-    __slots__ = ("media", "messages", "texts")
+    media: tuple[tuple[int, int], ...] = ()
+    caches_for_an_hour = False
 
     def __init__(self, texts: list[str] | None = None, messages: int = 0) -> None:
         self.texts = texts or []
         self.messages = messages
-        self.media: tuple[tuple[int, int], ...] = ()
 
     def add(self, value: Any) -> None:
         """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""
@@ -80,6 +80,11 @@ class Content:
     def add_media(self, kind: str) -> None:
         self.media += (_MEDIA_TYPES.get(kind, _FILE),)
 
+    def note_caching(self, block: Any) -> None:
+        control = block.get("cache_control") if isinstance(block, Mapping) else None
+        if isinstance(control, Mapping) and control.get("ttl") == "1h":
+            self.caches_for_an_hour = True
+
     def most_tokens(self) -> int:
         """No text takes more tokens than it has bytes."""
         text = "".join(self.texts)
@@ -95,6 +100,7 @@ class Content:
         return tokens + sum(expected for expected, _ in self.media)
 
     def _add_block(self, block: Mapping[Any, Any]) -> None:
+        self.note_caching(block)
         kind = block.get("type")
         if not isinstance(kind, str):
             # Bedrock and Gemini name a block by its key.

@@ -1,11 +1,11 @@
 """What both frameworks' handlers share: their arguments, their cap and their `with` blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import TracebackType
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from ._errors import BudgetError
+from ._errors import BudgetError, BudgetExceededError
 from ._estimate import Tokenizer
 from ._executionkit_tracker import as_our_tracker
 from ._meter import STOPS, Meter, Stop
@@ -93,7 +93,7 @@ class Metered:
 class Block:
     """One `with handler:` that is in force, and those around it."""
 
-    __slots__ = ("handler", "meters", "outer", "swallowed")
+    __slots__ = ("handler", "listener", "meters", "outer", "swallowed")
 
     def __init__(self, handler: "Handler", outer: "Block | None") -> None:
         self.handler = handler
@@ -104,6 +104,25 @@ class Block:
         # An adapter sets this when an outermost call returns normally after a refusal,
         # and clears it when a refusal reaches the caller.
         self.swallowed: BudgetError | None = None
+        self.listener: Any = None  # What stands for the block in its framework, if anything.
+
+    def outwards(self) -> Iterator["Block"]:
+        """This block, then those around it."""
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.outer
+
+    def is_concerned_by(self, error: BudgetError) -> bool:
+        """Another handler's own cap is no business of this block."""
+        if not isinstance(error, BudgetExceededError):
+            return True
+        return any(
+            (guard.budget.name, to_float(cap)) == (error.budget, error.max_cost)
+            for leg in self.handler._meter.route.legs
+            for guard in leg.guards
+            if (cap := guard.cap()) is not None
+        )
 
 
 class Handler(Metered):
@@ -127,6 +146,9 @@ class Handler(Metered):
             return
         self._set_block(block.outer)
         if block.swallowed and error is None and self._raise_on_exit:
+            for outer in block.outwards():
+                if outer is not block and outer.swallowed is block.swallowed:
+                    outer.swallowed = None  # The caller may catch it between the two blocks.
             raise block.swallowed
 
     async def __aenter__(self) -> Self:
@@ -144,8 +166,18 @@ class Handler(Metered):
         self._BLOCK.set(block)
 
 
-def outermost_first(block: Block | None, attached: Sequence[Meter]) -> Sequence[Meter]:
-    """Blocks from the outside in, then attached handlers, those on deeper budgets last."""
+def outermost_first(
+    block: Block | None, attached: Sequence[Meter], earlier: Sequence[Block] = ()
+) -> Sequence[Meter]:
+    """Blocks from the outside in, then attached handlers, those on deeper budgets last.
+
+    Args:
+        earlier: Blocks that the call's run began in, and that may have ended since.
+    """
     in_blocks = block.meters if block else ()
+    for each in reversed(earlier):
+        in_blocks = (*(meter for meter in each.meters if meter not in in_blocks), *in_blocks)
+    if not attached:
+        return in_blocks
     others = [meter for meter in dict.fromkeys(attached) if meter not in in_blocks]
     return (*in_blocks, *sorted(others, key=lambda meter: len(meter.budget.ancestors)))

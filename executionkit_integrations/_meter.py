@@ -32,7 +32,11 @@ class Meter:
         self.tokenizer = tokenizer
         self.usage_advice = usage_advice  # How to get exact figures in this framework.
         self.warn = WarnOnce()
-        self.route = Route([self])
+        self._link()
+
+    def _link(self) -> None:
+        self.alone = (self,)
+        self.route = Route(self.alone)
 
     def check(self, what: str) -> None:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
@@ -59,9 +63,16 @@ class Meter:
         if reached:
             raise tightest(reached).reached(f"{what} was not run.")
 
+    async def acheck(self, what: str) -> None:
+        try:
+            await self.route.run(lambda: self.check(what), undo=lambda: None)
+        except StoreUnavailableError:
+            if not self.budget.tree.allows_when_down:
+                raise
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "route"}
+        return {name: value for name, value in vars(self).items() if name not in ("alone", "route")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.route = Route([self])
+        self._link()

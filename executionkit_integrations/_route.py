@@ -169,10 +169,17 @@ class Leg:
 class Route:
     """Every budget that some payers lead to, once, charged at the rates of the last to do so."""
 
-    def __init__(self, payers: Sequence[Payer]) -> None:
+    def __init__(self, payers: Sequence[Payer], except_for: Sequence[Payer] = ()) -> None:
+        skipped = {
+            (budget.ledger.identity, budget.key)
+            for payer in except_for
+            for budget in (payer.budget, *payer.budget.ancestors)
+        }
         legs: dict[tuple[bool, str, str], Leg] = {}
         for index, payer in enumerate(payers):
             for budget in (payer.budget, *payer.budget.ancestors):
+                if (budget.ledger.identity, budget.key) in skipped:
+                    continue
                 where = (budget.ledger.is_shared, budget.ledger.identity, budget.root)
                 leg = legs.get(where) or legs.setdefault(where, Leg(budget))
                 leg.payer_of[budget.key] = index
@@ -180,7 +187,7 @@ class Route:
                 leg.hourly |= budget.per == "hour"
         # Memory first, where a refusal costs no round trip.
         self.legs = [legs[where] for where in sorted(legs)]
-        self.slowest: Ledger = self.legs[-1].ledger
+        self.slowest: Ledger = self.legs[-1].ledger if legs else payers[0].budget.ledger
         self.paying = {payer for leg in self.legs for payer in leg.payer_of.values()}
 
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:

@@ -157,9 +157,15 @@ def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | N
             if fields.get(marker) is not None:
                 try:
                     return _read(fields, total, readers, tier, searches)
-                except (TypeError, ValueError):
+                except (TypeError, ValueError, OverflowError):
                     return None
     return None
+
+
+def grounded_searches(grounding: Any, model: str) -> int:
+    """Gemini 1 and 2 bill a grounded prompt once, and later models each of its queries."""
+    queries = len(part(grounding, "web_search_queries") or ())
+    return min(queries, 1) if "gemini-1" in model or "gemini-2" in model else queries
 
 
 _Reader = Callable[[Any], int]

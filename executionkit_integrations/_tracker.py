@@ -222,6 +222,7 @@ class CostTracker:
             line += f" ({format_share(tally.cost / budget.cap)})" if budget.cap else ""
         line += f" in {tally.calls:,} call{'s' * (tally.calls != 1)}"
         line += f", {tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
+        line += f", {tally.embedding_tokens:,} embedded" if tally.embedding_tokens else ""
         for amount, what in ((tally.estimated, "estimated"), (reserved, "reserved")):
             line += f", {format_amount(amount)} {what}" if amount else ""
         line += f", {tally.unpriced_tokens:,} tokens unpriced" if tally.unpriced_tokens else ""

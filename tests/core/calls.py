@@ -1,0 +1,28 @@
+"""Drives the meter as an adapter does, for tests of the rules themselves."""
+
+from executionkit_integrations import CallUsage
+from executionkit_integrations._call import Call
+from executionkit_integrations._estimate import Content
+from executionkit_integrations._handler import Metered
+from executionkit_integrations._request import Request
+
+
+def metered(tracker=None, **options):
+    """Input is free and an output token costs 0.001, unless other rates are given."""
+    rates = {} if "rates" in options else {"input_rate": 0, "output_rate": 0.001}
+    return Metered(tracker, **rates | options)
+
+
+def new_call(*handlers, model="m", limit=100, text="hello", **request):
+    request = Request(model, Content([text], 1), limit, **request)
+    return Call(request, [handler._meter for handler in handlers])
+
+
+def started(*handlers, **request):
+    call = new_call(*handlers, **request)
+    call.start()
+    return call
+
+
+def spend(*handlers, output=100, usage=None, served="", **request):
+    return started(*handlers, **request).end(usage or CallUsage(10, output), served)
