@@ -1,0 +1,46 @@
+"""The options that the examples share: which model to call, at what rates, under what cap."""
+
+import argparse
+import os
+
+from executionkit_integrations import Rates
+
+# Made up, for the scripted model. A real model needs its own.
+SCRIPTED = {"model": "scripted-model", "input_rate": 3e-6, "output_rate": 15e-6}
+
+
+def make_parser(description, *, max_cost):
+    """Return a parser of the shared options, to which an example may add its own."""
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="If the endpoint needs a key, set OPENAI_API_KEY.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--base-url", help="an OpenAI-compatible endpoint (default: a scripted model, offline)")
+    add("--model", help="the model's name at that endpoint")
+    add("--input-rate", type=float, help="the price of one input token, such as 3e-6")
+    add("--output-rate", type=float, help="the price of one output token, such as 15e-6")
+    add("--max-cost", type=float, default=max_cost, help="the cap (default: %(default)s)")
+    add("--max-tokens", type=int, default=200, help="a reply's limit (default: %(default)s)")
+    return parser
+
+
+def parse_options(parser):
+    """Return the options, with `rates` and `api_key` added. `base_url` is None when offline."""
+    options = parser.parse_args()
+    missing = [name for name in SCRIPTED if getattr(options, name) is None]
+    if options.base_url and missing:
+        flags = ", ".join("--" + name.replace("_", "-") for name in missing)
+        parser.error(f"--base-url also needs {flags}")
+    if options.model and not options.base_url:
+        parser.error("--model also needs --base-url")
+    for name in missing:
+        setattr(options, name, SCRIPTED[name])
+    try:
+        options.rates = Rates(input=options.input_rate, output=options.output_rate)
+    except ValueError as error:
+        parser.error(str(error))
+    # The clients insist on a key, even for a server that needs none.
+    options.api_key = os.environ.get("OPENAI_API_KEY") or "none"
+    return options
