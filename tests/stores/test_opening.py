@@ -1,6 +1,7 @@
 """URLs, clients, and opening only for reading."""
 
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from executionkit_integrations._errors import StoreUnavailableError
 from executionkit_integrations._usage import Tally
-from tests.redis_server import RedisServer
+from tests.redis_server import RedisServer, free_ports
 from tests.stores.helpers import (
     ENDED,
     NOW,
@@ -110,6 +111,21 @@ def test_a_password_is_used_and_never_shown(tmp_path):
         with pytest.raises(StoreUnavailableError, match="password") as caught:
             balance(store_at(server.url.replace("//", f"//:{PASSWORD}@")), "a")
     assert PASSWORD not in texts_of(caught.value)
+
+
+def test_rediss_checks_the_servers_certificate(tmp_path):
+    [port], key, certificate = free_ports(1), tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = (
+        "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    files = ("--tls-key-file", key, "--tls-cert-file", certificate)
+    with RedisServer(tmp_path, "--tls-port", str(port), "--tls-auth-clients", "no", *files):
+        url = f"rediss://127.0.0.1:{port}"
+        trusting = store_at(f"{url}?ssl_ca_certs={certificate}")
+        assert settle(pickle.loads(pickle.dumps(trusting)), "call", "a", 1) == 1
+        with pytest.raises(StoreUnavailableError, match="certificate verify failed"):
+            balance(store_at(url), "a")
 
 
 def test_a_server_that_quotes_the_password_back_is_not_repeated(tmp_path):

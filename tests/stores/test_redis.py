@@ -12,6 +12,7 @@ from tests.stores.helpers import (
     NOW,
     all_rows,
     balance,
+    entry,
     reserve,
     settle,
     slot_at,
@@ -67,6 +68,26 @@ def test_a_call_is_two_round_trips(shared_redis, redis_url):
             reserve(store, call, f"a/{len(call)}/c", 5, most=100)
             settle(store, call, f"a/{len(call)}/c", 5)
         assert len(proxy.commands) == 2
+
+
+def test_a_call_runs_the_same_commands_with_many_children(shared_redis, redis_url):
+    store = store_at(redis_url)
+
+    def commands(call):
+        shared_redis.command("CONFIG", "RESETSTAT")
+        reserve(store, call, f"a/{call}", 1, most=10**6)
+        settle(store, call, f"a/{call}", 1)
+        counts = shared_redis.command("INFO", "commandstats")
+        return {name.removeprefix("cmdstat_"): counts[name]["calls"] for name in counts}
+
+    commands("loading")
+    few = commands("few")
+    tallies = [entry(f"a/{number}", 1).tallies[1] for number in range(1000)]
+    store.settle("a", "crowd", entry("a", 1)._replace(tallies=tallies), [])
+    assert commands("many") == few
+    assert few["evalsha"] == 2
+    # These take longer as a key, or the database, grows.
+    assert not {"hgetall", "hkeys", "hvals", "smembers", "zrange", "keys", "scan"} & set(few)
 
 
 def test_a_command_whose_reply_is_lost_is_sent_again_and_counts_once(shared_redis, redis_url):

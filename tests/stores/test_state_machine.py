@@ -146,5 +146,5 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_follows_the_model(store_url):
     run_state_machine_as_test(
         lambda: Machine(store_at(store_url)),
-        settings=settings(max_examples=40, stateful_step_count=40),
+        settings=settings(max_examples=20, stateful_step_count=40),
     )

@@ -1,0 +1,65 @@
+"""Real ways for a store to fail. Each is a block during which it does."""
+
+import resource
+import sqlite3
+from contextlib import closing, contextmanager
+
+from executionkit_integrations import CostTracker, _shared_ledger
+
+
+@contextmanager
+def sqlite_locked(path):
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        yield
+
+
+@contextmanager
+def sqlite_full(path):
+    """No file of this process can grow past the log's present size."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = path.with_name(f"{path.name}-wal").stat().st_size
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextmanager
+def redis_down(server):
+    server.kill()
+    try:
+        yield
+    finally:
+        server.start()
+
+
+@contextmanager
+def redis_full(server):
+    server.command("CONFIG", "SET", "maxmemory", "1")
+    try:
+        yield
+    finally:
+        server.command("CONFIG", "SET", "maxmemory", "0")
+
+
+@contextmanager
+def redis_hanging(server):
+    server.freeze()
+    try:
+        yield
+    finally:
+        server.thaw()
+
+
+OUTAGES = [sqlite_locked, sqlite_full, redis_down, redis_full, redis_hanging]
+
+
+def owe_a_charge(path):
+    """For a process of its own: spend 3, of which 2 are not stored and not retried in time."""
+    _shared_ledger.RETRY_SECONDS = 600
+    tracker = CostTracker(store=f"sqlite:///{path}", store_timeout=0.3)
+    tracker.charge(1)
+    with sqlite_locked(path):
+        tracker.charge(2)

@@ -1,0 +1,152 @@
+"""Waiting for a store never stalls an event loop.
+
+In each test it is the loop that ends the wait, so a stalled loop could not pass.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langchain_core.tools import tool
+
+from executionkit_integrations import BudgetExceededError, CostTracker, _shared_ledger
+from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
+from tests.stores.helpers import forking, wait_until
+from tests.stores.outages import redis_hanging, sqlite_locked
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def stuck(request, tmp_path, provider):
+    """A tracker with more patience than a test has, and a block in which its store is stuck."""
+    provider.reply = REPLY
+    if request.param == "sqlite":
+        path = tmp_path / "spend.db"
+        url, block = f"sqlite:///{path}", sqlite_locked(path)
+    else:
+        server = request.getfixturevalue("server")
+        url, block = server.url, redis_hanging(server)
+    tracker = CostTracker(store=url, store_timeout=3600, max_cost=10)
+    tracker.charge(0)
+    return tracker, block
+
+
+async def turn_the_loop():
+    for _ in range(20):
+        await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+async def test_calls_charges_and_reads_wait_off_the_loop_and_its_executor(provider, stuck, caller):
+    tracker, block = stuck
+    client = caller(provider, tracker)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    with block:
+        calls = [client.aask() for _ in range(6)]
+        work = asyncio.gather(*calls, tracker.acharge(1), tracker.astatus())
+        await turn_the_loop()
+        await asyncio.to_thread(lambda: None)
+        assert not work.done()
+        assert not provider.requests
+    await work
+    assert (await tracker.astatus()).total_cost == 1.6
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+async def test_a_call_that_ends_while_the_store_is_stuck_leaves_the_loop_free(
+    provider, stuck, caller
+):
+    tracker, block = stuck
+    client = caller(provider, tracker)
+    with provider.hold():
+        calls = asyncio.gather(*[client.aask() for _ in range(6)])
+        await asyncio.to_thread(provider.wait_for_held, 6)
+        with block:
+            provider.release()
+            await asyncio.to_thread(provider.wait_idle)
+            await turn_the_loop()
+    assert await calls == [REPLY.text] * 6
+    status = await tracker.astatus()
+    assert (status.total_cost, status.reserved) == (billed(provider), 0)
+
+
+async def test_only_the_first_sync_charge_on_a_loop_waits_for_a_stuck_store(stuck, monkeypatch):
+    tracker, block = stuck
+    with block:
+        tracker.charge(1)
+        monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 3600)
+        for _ in range(9):
+            tracker.charge(1)
+    assert tracker.total_cost == 10
+
+
+async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
+    tracker, block = stuck
+    monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 3600)
+    monkeypatch.setattr(_shared_ledger, "TURN_SECONDS", 1e-9)
+    await tracker.astatus()
+    tracker.charge(1)
+    with block:
+        tracker.charge(1)
+    assert (await tracker.astatus()).total_cost == 2
+    with pytest.raises(BudgetExceededError):  # Only a charge that waits can know.
+        tracker.charge(8)
+
+
+@pytest.mark.parametrize("stuck", ["redis"], indirect=True)
+async def test_a_tools_check_of_the_cap_leaves_the_loop_free(provider, stuck):
+    @tool
+    async def search() -> str:
+        """Search."""
+        return "found"
+
+    tracker, block = stuck
+    config = {"callbacks": [LangChainCaller(provider, tracker).handler]}
+    with block:
+        found = asyncio.ensure_future(search.ainvoke({}, config))
+        await turn_the_loop()
+        assert not found.done()
+    assert await found == "found"
+
+
+async def test_charges_count_though_their_callers_are_cancelled(stuck):
+    tracker, block = stuck
+    with block:
+        charges = [asyncio.ensure_future(tracker.acharge(1)) for _ in range(9)]
+        await turn_the_loop()
+        for charge in charges:
+            charge.cancel()
+        await asyncio.wait(charges)
+    await asyncio.to_thread(wait_until, lambda: tracker.total_cost == 9)
+
+
+async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
+    tracker, block = stuck
+    with block:
+        call = asyncio.ensure_future(LangChainCaller(provider, tracker).aask())
+        await turn_the_loop()
+        call.cancel()
+        await asyncio.wait([call])
+    # Nothing else shows when the reserve that was under way has landed.
+    ledger = tracker._budget.ledger
+    workers, ledger._workers = ledger._workers, ThreadPoolExecutor(4)
+    workers.shutdown()
+    assert (tracker.total_cost, tracker.reserved, provider.requests) == (0, 0, [])
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+async def test_waiting_for_another_processs_reservation_leaves_the_loop_free(
+    provider, shared_url, caller
+):
+    provider.reply = REPLY
+    tracker = CostTracker(store=shared_url, max_cost=COST + 1e-6)  # Less than one reservation.
+    client = caller(provider, tracker, stop="next_call")
+    other = forking.Process(target=client.ask)
+    with provider.hold():
+        other.start()
+        await asyncio.to_thread(provider.wait_for_held, 1)
+        waiting = asyncio.ensure_future(client.aask())
+        await turn_the_loop()
+        assert (waiting.done(), len(provider.requests)) == (False, 1)
+    assert await waiting == REPLY.text
+    other.join()
+    assert (await tracker.astatus()).total_cost == billed(provider) == 2 * COST

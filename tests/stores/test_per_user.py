@@ -1,0 +1,60 @@
+"""Many users' budgets in a shared store, and what it keeps of them."""
+
+import gc
+import sys
+from datetime import UTC, datetime
+
+import pytest
+
+from executionkit_integrations import BudgetExceededError, CostTracker, _periods
+from tests.stores.calls import CALLERS, REPLY
+
+
+@pytest.mark.parametrize(
+    ("shared_url", "children"), [("sqlite", 100_000), ("redis", 10_000)], indirect=["shared_url"]
+)
+def test_the_process_keeps_nothing_of_its_children(shared_url, children):
+    company = CostTracker(name="acme", store=shared_url)
+
+    def blocks_after(users):
+        for number in users:
+            user = company.child(f"user {number}", max_cost=2, per="day")
+            if number % (children // 500) == 0:
+                user.charge(1)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(range(-children // 50, 0))
+    assert blocks_after(range(children)) - before < 400
+    assert (company.total_cost, company.child("user 9800").total_cost) == (510, 1)
+
+
+def test_a_stored_period_turns_stays_readable_and_expires(shared_url, monkeypatch):
+    def user_at(moment):
+        now = datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp()
+        monkeypatch.setattr(_periods, "wall_clock", lambda: now)
+        company = CostTracker(store=shared_url, timezone="Europe/Paris", retention_days=30)
+        return company.child("ann", max_cost=2, per="day")
+
+    def days(user):
+        return [str(row["day"]) for row in user.report("day", since="2001-01-01").to_dicts()]
+
+    with pytest.raises(BudgetExceededError) as caught:
+        user_at("2001-03-25T21:59").charge(2)  # The clocks went forward that morning.
+    assert caught.value.resets_at == datetime(2001, 3, 25, 22, tzinfo=UTC)
+    user_at("2001-03-25T22:00").charge(1)
+    assert user_at("2001-03-26T12:00").total_cost == 1
+    assert sorted(days(user_at("2001-03-26T12:00"))) == ["2001-03-25", "2001-03-26"]
+
+    (later := user_at("2001-05-01T12:00")).charge(1)
+    assert days(later) == ["2001-05-01"]
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_no_prompt_or_reply_reaches_the_store(provider, sqlite_url, tmp_path, caller):
+    provider.reply = REPLY
+    caller(provider, CostTracker(store=sqlite_url)).ask()
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b"gpt-4o" in stored
+    assert b"secret" not in stored
+    assert REPLY.text.encode() not in stored

@@ -1,0 +1,165 @@
+"""Real calls from other processes: many at once, killed, forked and pickled."""
+
+import asyncio
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import sqlite3
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from executionkit_integrations import (
+    BudgetExceededError,
+    CostTracker,
+    StoreUnavailableError,
+    _shared_ledger,
+)
+from tests.loopback import langchain_models
+from tests.stores.calls import CALLERS, COST, RATES, REPLY, LangChainCaller, billed
+from tests.stores.helpers import forking, in_processes, wait_until
+
+
+@pytest.fixture(autouse=True)
+def _one_price(provider):
+    provider.reply = REPLY
+
+
+def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider, shared_url):
+    cap = 10.05
+    tracker = CostTracker(name="acme", max_cost=cap, per="month", store=shared_url)
+    clients = [caller(provider, tracker.child(caller.__name__)) for caller in CALLERS]
+
+    def until_refused(client):
+        with pytest.raises(BudgetExceededError):  # noqa: PT012
+            while True:
+                client.ask()
+
+    async def auntil_refused(client):
+        with pytest.raises(BudgetExceededError):  # noqa: PT012
+            while True:
+                await client.aask()
+
+    async def in_tasks(client):
+        await asyncio.gather(*[auntil_refused(client) for _ in range(32)])
+
+    def work(number):
+        client = clients[number % 2]
+        if number < 4:
+            asyncio.run(in_tasks(client))
+        else:
+            with ThreadPoolExecutor(32) as pool:
+                list(pool.map(until_refused, [client] * 32))
+
+    provider.reply = lambda _: (provider.wait_for_requests(64), REPLY)[1]
+    in_processes(8, work)
+    assert provider.peak_in_flight >= 64
+    assert cap <= billed(provider) < cap + COST
+    assert (tracker.total_cost, tracker.reserved, tracker.estimated_part) == (
+        billed(provider),
+        0,
+        0,
+    )
+
+
+def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url, monkeypatch):
+    monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 1.0)
+    tracker = CostTracker(name="acme", max_cost=10, store=shared_url)
+    client = LangChainCaller(provider, tracker)
+    provider.script(REPLY, lambda _: (os.kill(worker.pid, signal.SIGKILL), REPLY)[1])
+    worker = forking.Process(target=lambda: (client.ask(), client.ask()))
+    worker.start()
+    worker.join()
+    assert worker.exitcode == -signal.SIGKILL
+
+    wait_until(lambda: tracker.reserved == 0)
+    status = tracker.status()
+    assert status.estimated_part == pytest.approx(90 * RATES["output_rate"], rel=0.05)
+    assert round(status.total_cost - status.estimated_part, 12) == COST
+
+
+def test_a_living_call_keeps_its_reservation_past_the_lease(provider, shared_url, monkeypatch):
+    monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 30.0)
+    monkeypatch.setattr(_shared_ledger, "RENEW_SECONDS", 0.0)
+    tracker = CostTracker(name="acme", store=shared_url)
+    with ThreadPoolExecutor(1) as pool, provider.hold():
+        pool.submit(LangChainCaller(provider, tracker).ask)
+        provider.wait_for_held(1)
+        assert tracker.reserved > 0
+        # Only a renewal can bring the new length to the store.
+        monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 0.0)
+        wait_until(lambda: tracker.reserved == 0, seconds=20)
+    assert (tracker.total_cost, tracker.estimated_part) == (COST, 0)
+
+
+def test_kills_in_the_middle_of_writes_lose_no_settled_cost(shared_url):
+    tracker = CostTracker(name="acme", store=shared_url)
+    users = [tracker.child(f"user {number}") for number in range(8)]
+    acknowledged = forking.RawArray("i", len(users))
+
+    def write(number):
+        for count in itertools.count(1):
+            users[number].charge(1, step=f"step {count % 7}")
+            acknowledged[number] = count
+
+    for number in range(len(users)):
+        writer = forking.Process(target=write, args=(number,))
+        writer.start()
+        wait_until(lambda number=number: acknowledged[number] > 20)
+        writer.kill()
+        writer.join()
+
+    totals = [user.total_cost for user in users]
+    assert all(total - seen in (0, 1) for total, seen in zip(totals, acknowledged, strict=True))
+    rows = tracker.report(by="step").to_dicts()
+    assert tracker.total_cost == sum(totals) == sum(row["cost"] for row in rows)
+    if shared_url.startswith("sqlite"):
+        with closing(sqlite3.connect(shared_url.removeprefix("sqlite:///"))) as db:
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def ask_under(handler, url):
+    return langchain_models.openai_chat(url).invoke("hi", {"callbacks": [handler]}).content
+
+
+def test_a_handler_counts_and_caps_in_a_process_pool(provider, shared_url):
+    tracker = CostTracker(name="acme", store=shared_url)
+    user = tracker.child("ann", max_cost=0.25, per="day")
+    client = LangChainCaller(provider, user, stop="next_call")
+    client.ask()
+    with ProcessPoolExecutor(2, mp_context=forking) as pool:
+        jobs = [pool.submit(ask_under, client.handler, provider.url) for _ in range(5)]
+    errors = [job.exception() for job in jobs if job.exception()]
+    assert [(type(error), error.budget) for error in errors] == [(BudgetExceededError, "ann")] * 3
+    assert tracker.total_cost == billed(provider) == 0.3
+
+
+@pytest.fixture(scope="module")
+def spawned():
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def test_a_tracker_counts_in_a_fresh_interpreter(shared_url, spawned):
+    tracker = CostTracker(name="acme", store=shared_url, timezone="Europe/Paris", per="day")
+    spawned.submit(tracker.child("ann").charge, 2).result()
+    assert tracker.total_cost == 2
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_memory_tracker_in_a_fork_says_that_it_cannot_count(provider, caller):
+    client = caller(provider, CostTracker(max_cost=1))
+    with pytest.raises(StoreUnavailableError, match="memory of another process"):
+        in_processes(1, lambda _: client.ask())
+    assert not provider.requests
+
+
+def test_a_pickled_memory_tracker_works_only_at_home(spawned):
+    tracker = CostTracker()
+    pickle.loads(pickle.dumps(tracker)).charge(1)
+    with pytest.raises(StoreUnavailableError, match="memory of another process"):
+        spawned.submit(tracker.charge, 1).result()
+    assert tracker.total_cost == 1
