@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.util import Finalize
+from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -55,6 +56,7 @@ class SharedLedger(Ledger):
         self._down: set[str] = set()  # The roots whose last write failed.
         self._lock = threading.RLock()
         self._has_keeper = False
+        self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe in a finalizer.
         self._inside = threading.local()
         self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # In a loop's turn.
         self._flushing = threading.RLock()
@@ -205,6 +207,8 @@ class SharedLedger(Ledger):
     def _owe(self, settlement: Settlement) -> None:
         with self._lock:
             self._owed.setdefault(settlement.root, {})[settlement.hold_id] = settlement
+        if settlement.root not in self._down and self._nudges.empty():
+            self._nudges.put(None)
         _flush_at_exit(os.getpid())
         self._start_keeper()
 
@@ -241,7 +245,8 @@ class SharedLedger(Ledger):
         """Retry owed settles and renew leases, for as long as there are any."""
         renewed_at = time.monotonic()
         while True:
-            time.sleep(RETRY_SECONDS)
+            with contextlib.suppress(Empty):
+                self._nudges.get(timeout=RETRY_SECONDS)
             with self._lock:
                 if not (self._owed or self.open_calls):
                     self._has_keeper = False

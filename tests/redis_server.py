@@ -35,7 +35,7 @@ class RedisServer:
             *("--bind", "127.0.0.1", "--port", str(self.port)),
             *("--dir", str(directory), "--logfile", str(self._log), *options),
         ]
-        if cluster:
+        if cluster:  # --cluster-port needs Redis 7.
             self._command += ["--cluster-enabled", "yes", "--cluster-port", str(self.bus_port)]
 
     def __enter__(self):

@@ -226,7 +226,7 @@ class Link:
         detail = str(cause).rstrip(".")
         if code == "FORMAT":
             reason = _format_problem(detail.partition(" ")[2], root)
-        elif code == "OOM":
+        elif code == "OOM" or "-OOM " in detail:  # Before Redis 7, a script wraps its errors.
             reason = "it is out of memory. Raise its maxmemory, or lower retention_days"
         elif isinstance(cause, redis.TimeoutError | TimeoutError):
             reason = f"it did not answer in {self.timeout:g} s. Check it, or raise store_timeout"

@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker, _shared_ledger
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
-from tests.stores.helpers import forking, wait_until
+from tests.stores.helpers import balance, forking, store_at, wait_until
 from tests.stores.outages import redis_hanging, sqlite_locked
 
 
@@ -77,6 +77,13 @@ async def test_only_the_first_sync_charge_on_a_loop_waits_for_a_stuck_store(stuc
         for _ in range(9):
             tracker.charge(1)
     assert tracker.total_cost == 10
+
+
+async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
+    monkeypatch.setattr(_shared_ledger, "TURN_SECONDS", 0)
+    monkeypatch.setattr(_shared_ledger, "RETRY_SECONDS", 3600)
+    CostTracker(name="acme", store=sqlite_url).charge(1)
+    wait_until(lambda: balance(store_at(sqlite_url), "acme") == (10**12, 0))
 
 
 async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
