@@ -48,7 +48,10 @@ def imports(session):
 def tests(session):
     """Run the tests. Arguments after `--` go to pytest."""
     session.install(*EVERYTHING, "--group", "test")
-    run_pytest(session, *session.posargs)
+    run_pytest(session, "--ignore=tests/real_model", *session.posargs)
+    if not session.posargs:
+        # One at a time: the server's counters cover all its clients, and it needs every core.
+        session.run("pytest", "tests/real_model")
 
 
 @nox.session

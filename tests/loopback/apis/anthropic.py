@@ -43,6 +43,10 @@ def stream(request, answer):
 
 
 def _blocks(answer):
+    for number in range(answer.billed.searches):
+        use = {"id": f"srvtoolu_{number}", "name": "web_search", "input": {}}
+        yield {"type": "server_tool_use", **use}, []
+        yield {"type": "web_search_tool_result", "tool_use_id": use["id"], "content": []}, []
     if answer.words:
         deltas = ({"type": "text_delta", "text": word} for word in answer.words)
         yield {"type": "text", "text": ""}, deltas
