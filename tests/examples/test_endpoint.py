@@ -1,0 +1,143 @@
+"""The examples through the real clients, against the loopback provider's own bill."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.loopback import Reply, ToolCall, runaway
+
+from .programs import RATES, endpoint, run_example
+
+TOKENS = {"input_tokens": 150, "output_tokens": 100}  # At RATES, a call costs 0.001.
+
+
+@pytest.fixture
+def run(provider, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    provider.reply = Reply(**TOKENS)
+    return lambda name, *arguments: run_example(name, *endpoint(provider.openai_url), *arguments)
+
+
+def assert_exact(tracker, cost):
+    assert (tracker.total_cost, tracker.estimated_part, tracker.reserved) == (cost, 0, 0)
+
+
+def test_the_quickstart_stops_both_runaway_agents_and_counts_the_bill(run, provider):
+    provider.reply = runaway(**TOKENS)
+    result = run("quickstart.py", "--max-cost", 0.0035)
+
+    assert [row["calls"] for row in result.tracker.report(by="budget").to_dicts()] == [4, 4]
+    assert_exact(result.tracker, provider.cost(**RATES))
+    assert result.stdout.count("agent was stopped") == 2
+    assert "scripted" not in result.stdout
+    assert result.stderr == ""
+
+
+def test_the_quickstart_says_when_a_model_does_not_run_away(run, provider):
+    result = run("quickstart.py")
+
+    assert result.stdout.count("ended by itself") == len(provider.bill) == 2
+    assert_exact(result.tracker, provider.cost(**RATES))
+
+
+def test_both_models_take_the_key_and_the_output_limit(run, provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-example")
+    result = run("quickstart.py", "--max-tokens", 123)
+
+    assert [request.limit for request in provider.requests] == [123, 123]
+    assert result.chat_model(result.options).root_client.api_key == "sk-example"
+    assert result.llm(result.options).api_key == "sk-example"
+
+
+@pytest.mark.parametrize(
+    ("module", "package"),
+    [
+        ("langchain_openai", "langchain-openai"),
+        ("llama_index.llms.openai_like", "llama-index-llms-openai-like"),
+    ],
+)
+def test_a_missing_client_is_named_before_any_call(run, provider, monkeypatch, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=f"pip install {package}$"):
+        run("quickstart.py")
+    assert provider.requests == []
+
+
+def test_the_fan_out_returns_every_reply_that_it_paid_for(run, provider):
+    result = run("parallel_fan_out.py", "--max-cost", 0.0095)
+
+    assert len(provider.bill) == 10
+    assert "10 answered, 54 refused" in result.stdout
+    assert_exact(result.tracker, provider.cost(**RATES))
+    assert result.stderr == ""
+
+
+def test_the_resumed_agent_pays_for_no_call_twice(run, provider):
+    provider.script(*[Reply(tool_calls=[ToolCall()], **TOKENS)] * 6, Reply("Built.", **TOKENS))
+    result = run("pause_and_resume.py", "--max-cost", 0.0025)
+
+    assert re.search(r"Paused: .*spent 0\.003 .*\nResuming .*\nAnswer: Built\.", result.stdout)
+    assert [len(request["messages"]) for request in provider.requests] == [1, 3, 5, 7, 9, 11, 13]
+    assert_exact(result.tracker, provider.cost(**RATES))
+    assert result.stderr == ""
+
+
+def test_a_runaway_agent_pauses_again_at_the_raised_cap(run, provider):
+    provider.reply = runaway(**TOKENS)
+    result = run("pause_and_resume.py", "--max-cost", 0.001, "--extra-cost", 0.003)
+
+    assert "Paused again" in result.stdout
+    assert_exact(result.tracker, provider.cost(**RATES))
+    assert len(provider.bill) == 4
+
+
+def test_the_cheaper_model_takes_over_at_its_own_rates(run, provider):
+    cheap = ["--cheap-model", "small", "--cheap-input-rate", 2e-7, "--cheap-output-rate", 7e-7]
+    result = run("cheaper_model.py", *cheap)
+
+    assert [call.model for call in provider.bill] == ["any-model"] * 8 + ["small"] * 4
+    assert {row["model"]: float(row["cost"]) for row in result.tracker.report().to_dicts()} == {
+        "any-model": provider.bill.where(model="any-model").cost(**RATES),
+        "small": provider.bill.where(model="small").cost(input=2e-7, output=7e-7),
+    }
+    assert result.stderr == ""
+
+
+def test_the_bar_shows_the_bill(run, provider):
+    result = run("progress_bar.py", "--max-cost", 0.25)
+
+    assert_exact(result.tracker, provider.cost(**RATES))
+    assert re.match(r"budget:  40%\|.*\| 0\.1 of 0\.25 ", result.stderr.split("\r")[-1])
+    assert "100 answered, 0 refused" in result.stdout
+
+
+def test_the_batch_does_not_take_a_failure_for_a_refusal(run, provider):
+    provider.script(Reply(status=400))
+    with pytest.raises(Exception, match="400"):
+        run("progress_bar.py", "--max-cost", 0.002)
+
+
+def test_the_metrics_hold_the_bill_under_the_conventions_names(run, provider):
+    from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as names
+    from opentelemetry.semconv._incubating.metrics.gen_ai_metrics import GEN_AI_CLIENT_TOKEN_USAGE
+
+    result = run("opentelemetry_metrics.py")
+
+    exported, _ = json.JSONDecoder().raw_decode(result.stdout)
+    tokens, cost = exported["resource_metrics"][0]["scope_metrics"][0]["metrics"]
+    assert (tokens["name"], tokens["unit"]) == (GEN_AI_CLIENT_TOKEN_USAGE, "{token}")
+    call = {
+        names.GEN_AI_OPERATION_NAME: names.GenAiOperationNameValues.CHAT.value,
+        names.GEN_AI_PROVIDER_NAME: names.GenAiProviderNameValues.OPENAI.value,
+        names.GEN_AI_RESPONSE_MODEL: "any-model",
+    }
+    assert [(p["attributes"], p["count"], p["sum"]) for p in tokens["data"]["data_points"]] == [
+        (call | {names.GEN_AI_TOKEN_TYPE: "input"}, 3, provider.bill.input_tokens),
+        (call | {names.GEN_AI_TOKEN_TYPE: "output"}, 3, provider.bill.output_tokens),
+    ]
+    [point] = cost["data"]["data_points"]
+    # The SDK sums floats.
+    assert round(point["value"], 12) == provider.cost(**RATES)
+    assert result.stderr == ""
