@@ -5,9 +5,11 @@ reserves, as only it may be able to wait, and hands its `Call` down to the pair 
 """
 
 import asyncio
+import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from llama_index.core.callbacks import EventPayload
@@ -15,7 +17,9 @@ from llama_index.core.callbacks import EventPayload
 from .._call import Call
 from .._errors import BudgetError, BudgetExceededError
 from .._handler import Handler
+from .._meter import Meter
 from .._request import Request
+from .._usage import CallUsage
 from . import _gate, _internals, _refusals, _reply, _spans
 from ._internals import family_of
 from ._request import ask_for_stream_usage, read_request, set_limit
@@ -28,53 +32,54 @@ _ASYNC_METHODS = ("achat", "acomplete", "astream_chat", "astream_complete")
 _open: dict[str, "Pair"] = {}
 _recent: OrderedDict[str, None] = OrderedDict()
 streams_by_span: dict[str | None, "Pair"] = {}
-_streams_by_frame: dict[int, "Pair"] = {}
 
 
 class Pair:
     """One start event, until its end."""
 
-    def __init__(self, key: str, scope: Scope, span: Span | None, outer: "Pair | None") -> None:
+    call: Call | None = None  # None once it has been handed down.
+    model: Any = None
+    span_id = method = ""
+    must_wait = False
+    last_chunk: Any = None
+    chunk_with_usage: Any = None
+    opening: Any = None  # An Anthropic stream's first event, which LlamaIndex drops.
+    reached: BudgetExceededError | None = None  # From a pair inside this one.
+    request: Request | None = None  # Kept if a call to another model took this one's place.
+    inner_usages: tuple[CallUsage, ...] = ()
+
+    def __init__(self, key: str, scope: Scope, outer: "Pair | None") -> None:
         self.key = key
         self.scope = scope
         self.outer = outer
-        self.model: Any = span.model if span else None
-        self.method = span.method if span else ""
-        self.span_id = span.id if span else ""
-        self.frame_id = 0
-        self.kwargs: dict[str, Any] = {}  # The very dict that the model is about to be called with.
-        self.call: Call | None = None  # None once it has been handed down.
         self.is_open = True
-        self.must_wait = False
-        self.last_chunk: Any = None
-        self.chunk_with_usage: Any = None
-        self.opening: Any = None  # An Anthropic stream's first event, which LlamaIndex drops.
-        self.reached: BudgetExceededError | None = None  # From a pair inside this one.
+        self.kwargs: dict[str, Any] = {}  # The very dict that the model is about to be called with.
 
     def begin(self, payload: Mapping[str, Any]) -> None:
-        meters = self.scope.meters()
+        meters, model, outer = self.scope.meters(), self.model, self.outer
         self.kwargs = payload.get(EventPayload.ADDITIONAL_KWARGS, self.kwargs)
-        if family_of(self.model) == "StructuredLLM":
+        if outer and outer.call and outer.model is model and outer.call.meters == meters:
+            self.call, outer.call = outer.call, None
+            self._prepare()
+            return
+        family = family_of(model)
+        if family == "StructuredLLM":
             # It sends nothing itself, but the model inside may fire no event to refuse at.
             for meter in meters:
                 if not (meter.route.slowest.is_shared and asyncio._get_running_loop()):
                     meter.check("The structured call")
             return
-        outer = self.outer
-        if outer and outer.call and outer.model is self.model and outer.call.meters == meters:
-            self.call, outer.call = outer.call, None
-            self._prepare()
-            return
-        self.call = call = call_inside(
-            outer, read_request(payload, self.model, self.scope.step, meters), self.scope
-        )
+        request = read_request(payload, model, family, self.scope.step, meters)
+        self.call = call = call_inside(outer, request, meters)
         if self.method not in _ASYNC_METHODS:
-            self.start()
-        elif call.try_start():
-            self._prepare()
+            call.start()
         else:
-            self.must_wait = True
-            _gate.install(self.model)
+            watch_loop(call)
+            if not call.try_start():
+                self.must_wait = True
+                _gate.install(model)
+                return
+        self._prepare()
 
     def start(self) -> None:
         assert self.call
@@ -101,19 +106,29 @@ class Pair:
 
     def watch(self, stream: Any) -> None:
         """No event comes for a stream that is never read."""
-        self.frame_id = _internals.frame_id(stream)
-        streams_by_span[self.span_id] = _streams_by_frame[self.frame_id] = self
+        streams_by_span[self.span_id] = self
         weakref.finalize(stream, _dropped, self.key)
         if self.call:
-            reference = weakref.ref(stream)
-            self.call.is_reader_away = lambda: not _internals.is_running(reference())
+            reference, thread = weakref.ref(stream), threading.get_ident()
+            self.call.is_reader_away = lambda: (
+                not _internals.is_running(reference()) or _internals.is_loop_held_up(thread)
+            )
 
     def end(self, response: Any) -> BudgetExceededError | None:
         error = self.reached
-        if self.close() and (call := self.call):
-            usage, served = self._read(response, call)
-            reply = None if usage else _reply.content_of(response)
-            error = call.end(usage, served, reply) or error
+        if self.close():
+            if call := self.call:
+                usage, served = self._read(response, call.request.model)
+                reply = None if usage else _reply.content_of(response)
+                error = call.end(usage, served, reply) or error
+            elif self.request:
+                usage, served = self._read(response, self.request.model)
+                if usage and _is_another_request(usage, self.inner_usages):
+                    error = Call(self.request, self.scope.meters()).end(usage, served) or error
+            else:
+                usage = None
+            if self.outer:
+                self.outer.inner_usages += (usage,) if usage else self.inner_usages
         if error:
             error.response = response
             if self.outer and self.outer.is_open:
@@ -125,7 +140,7 @@ class Pair:
     def fail(self, error: BaseException) -> None:
         if not (self.close() and (call := self.call)):
             return
-        usage, served = self._read(self.last_chunk, call)
+        usage, served = self._read(self.last_chunk, call.request.model)
         is_whole = _reply.is_last(self.chunk_with_usage)
         if isinstance(error, Exception) and not is_whole:
             lost = _reply.read_error(error, call.request.model)
@@ -133,11 +148,10 @@ class Pair:
             if lost.usage:
                 usage, served = lost
                 is_whole = self.last_chunk is None or family_of(self.model) == "GoogleGenAI"
-        if usage:
-            why = f"it ended early ({type(error).__name__}), before the provider's last count."
-            call.end(usage, served, estimated=not is_whole, why=why)
+        if usage and is_whole:
+            call.end(usage, served)
         else:
-            call.fail(error, billed=True if self.last_chunk else None)
+            call.fail(error, billed=True if self.last_chunk else None, seen=usage)
 
     def release(self) -> None:
         if self.close() and self.call:
@@ -148,32 +162,37 @@ class Pair:
         if _open.pop(self.key, None) is None:
             return False
         self.is_open = False
-        if self.frame_id:
-            streams_by_span.pop(self.span_id, None)
-            _streams_by_frame.pop(self.frame_id, None)
-        _remember(self.key)
+        streams_by_span.pop(self.span_id, None)
+        if self.key:
+            _recent[self.key] = None
+            if len(_recent) > _MOST_RECENT:
+                _recent.popitem(last=False)
         return True
 
     def _prepare(self) -> None:
         if self.call and self.call.is_lowered:
             set_limit(self.model, self.kwargs, self.call.output_limit)
-        if "stream" in self.method and all(
-            vars(handler).get("_stream_usage", True) for handler in self.scope.handlers()
-        ):
+        if "stream" in self.method and all(each._stream_usage for each in self.scope.handlers()):
             ask_for_stream_usage(self.model, self.kwargs)
 
-    def _read(self, response: Any, call: Call) -> _reply.Reply:
-        asked = call.request.model
+    def _read(self, response: Any, asked: str) -> _reply.Reply:
         if self.opening:
             return _reply.read_anthropic_stream(self.opening, self.chunk_with_usage)
         return _reply.read_response(self.chunk_with_usage or response, asked)
 
 
-def start(key: str, payload: Mapping[str, Any], handlers: Sequence[Handler]) -> None:
+def start(key: str, payload: Mapping[str, Any], handlers: Sequence[Any], span: Span | None) -> None:
     """Raises BudgetError if the call must not be sent."""
-    if key in _open or (pair := _new_pair(key, handlers)) is None:
+    if key in _open:
         return
-    _open[key] = pair
+    own = span if span and span.kind == "llm" and span.work is None else None
+    scope, outer = surroundings(own and own.model, handlers, span)
+    if scope is None:
+        return
+    pair = _open[key] = Pair(key, scope, outer)
+    if own:
+        own.work = pair
+        pair.model, pair.span_id, pair.method = own.model, own.id, _internals.method_of(own.id)
     try:
         pair.begin(payload)
     except BaseException:
@@ -182,84 +201,82 @@ def start(key: str, payload: Mapping[str, Any], handlers: Sequence[Handler]) -> 
 
 
 def end(
-    key: str, payload: Mapping[str, Any], handlers: Sequence[Handler]
+    key: str, payload: Mapping[str, Any], handlers: Sequence[Any]
 ) -> BudgetExceededError | None:
     pair = _open.get(key)
-    error = payload.get(EventPayload.EXCEPTION)
-    if pair is None:
-        if error is not None or key in _recent:
-            return None
-        # A `with` block counts only what starts in it, but a handler counts any end it is told.
-        span = _spans.current()
-        scope = Scope(None, handlers, span.step if span else "")
-        if scope.is_empty():
-            return None
-        pair = _open[key] = Pair(key, scope, None, None)
-        meters = scope.meters()
-        pair.call = Call(read_request(payload, None, scope.step, meters), meters)
-    if error is not None:
-        pair.fail(error)
+    if (error := payload.get(EventPayload.EXCEPTION)) is not None:
+        if pair:
+            pair.fail(error)
         return None
+    if pair is None:
+        # A `with` block counts only what starts in it, but a handler counts any end it is told.
+        attached = [each for each in handlers if isinstance(each, Handler)]
+        if key in _recent or not attached:
+            return None
+        span = _spans.current()
+        pair = _open[key] = Pair(key, Scope(None, attached, span.step if span else ""), None)
+        meters = pair.scope.meters()
+        pair.call = Call(read_request(payload, None, "", pair.scope.step, meters), meters)
     return pair.end(payload.get(EventPayload.RESPONSE) or payload.get(EventPayload.COMPLETION))
 
 
-def leave(pair: Pair, result: Any) -> None:
-    """The pair's span has ended. If its end event has not come, it is a stream or was not sent."""
-    if pair.is_open:
-        if isinstance(result, Generator | AsyncGenerator):
-            pair.watch(result)
-        else:
-            pair.release()
-
-
-def enclosing(span: Span | None) -> Pair | None:
-    """The open pair that the present code is running inside."""
-    while span := _spans.nearest(Pair, span):
-        if span.work.is_open:
-            return span.work  # type: ignore[no-any-return]
-        span = span.parent
-    # A wrapper's stream calls the model inside it only when read, after its span has ended.
-    return _internals.running_among(_streams_by_frame) if _streams_by_frame else None
-
-
-def scope_of(model: Any, handlers: Sequence[Any], span: Span | None, outer: Pair | None) -> Scope:
-    attached = [each for each in handlers if isinstance(each, Handler)]
-    attached += _gate.attached_to(model)
+def surroundings(
+    model: Any, handlers: Sequence[Any], span: Span | None
+) -> tuple[Scope | None, Pair | None]:
+    """Who counts a call that starts here, if anyone, and the open pair that it is inside."""
+    attached = _gate.attached_to(model)
+    if handlers:
+        attached = [*(each for each in handlers if Handler in type(each).__mro__), *attached]
     scope = Scope(BLOCK.get(), attached, span.step if span else "")
-    return scope.inside(outer.scope) if outer else scope
+    outer = _open_pair_around(span) if _open else None
+    for maker in _spans.makers.around_here() if _spans.makers.by_frame else ():
+        scope = scope.inside(Scope(maker.block, (), maker.step))
+        scope.step = maker.step or scope.step
+        outer = outer or _open_pair_around(maker)
+    if _open and span and not (outer or span.parent):
+        outer = _stream_fed_by(model)
+    if outer:
+        scope = scope.inside(outer.scope)
+    return (scope if scope.block or scope.attached else None), outer
 
 
-def call_inside(outer: Pair | None, request: Request, scope: Scope) -> Call:
+def call_inside(outer: Pair | None, request: Request, meters: Sequence[Meter]) -> Call:
     """A call that has yet to start. It takes the place of its wrapper's."""
     if outer and (call := outer.call):
-        outer.call = None
+        outer.call, outer.request = None, call.request
         try:
-            call.revise(request, scope.meters())
+            call.revise(request, meters)
         except BaseException:
             call.release()
             raise
         return call
-    return Call(request, scope.meters())
+    return Call(request, meters)
 
 
-def _new_pair(key: str, handlers: Sequence[Handler]) -> Pair | None:
-    span = _spans.current()
-    own = span if span and span.kind == "llm" and span.work is None else None
-    outer = enclosing(span) or (_stream_fed_by(own) if own else None)
-    scope = scope_of(own and own.model, handlers, span, outer)
-    if scope.is_empty():
-        return None
-    pair = Pair(key, scope, own, outer)
-    if own:
-        own.work = pair
-    return pair
+def watch_loop(call: Call) -> None:
+    """Nobody should wait for an async call whose loop is itself waiting for them."""
+    call.is_reader_away = partial(_internals.is_loop_held_up, threading.get_ident())
 
 
-def _stream_fed_by(span: Span) -> Pair | None:
+def _is_another_request(usage: CallUsage, inner: Sequence[CallUsage]) -> bool:
+    """A model that calls others may report one of their counts, their sum, or its own request's."""
+    counts = [each[:2] for each in inner]
+    return bool(counts) and usage[:2] not in (*counts, tuple(map(sum, zip(*counts, strict=True))))
+
+
+def _open_pair_around(span: Span | None) -> Pair | None:
+    while span:
+        if type(span.work) is Pair and span.work.is_open:
+            return span.work
+        span = span.parent
+    return None
+
+
+def _stream_fed_by(model: Any) -> Pair | None:
     """LangChainLLM streams a completion by calling `complete` in a thread with no context."""
-    if span.parent is None and family_of(span.model) == "LangChainLLM":
+    if family_of(model) == "LangChainLLM":
         for pair in list(_open.values()):
-            if pair.model is span.model and pair.method == "stream_complete" and pair.call:
+            if pair.model is model and pair.method == "stream_complete" and pair.call:
                 return pair
     return None
 
@@ -270,10 +287,3 @@ def _dropped(key: str) -> None:
             pair.fail(GeneratorExit())
         else:
             pair.release()
-
-
-def _remember(key: str) -> None:
-    if key:
-        _recent[key] = None
-        if len(_recent) > _MOST_RECENT:
-            _recent.popitem(last=False)

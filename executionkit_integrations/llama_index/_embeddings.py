@@ -41,8 +41,10 @@ class Job:
 class _Sending:
     """One request, while it is being sent."""
 
-    def __init__(self, call: Call, job: Job | None) -> None:
-        self.call = call
+    def __init__(self, model: Any, content: Content, scope: Scope, job: Job | None) -> None:
+        self.model = model
+        self.scope = scope
+        self.call = _new_call(model, content, scope)
         self.job = job
         self.usage: CallUsage | None = None
         self.result: Any = None
@@ -71,7 +73,7 @@ _SENDING: ContextVar[_Sending | None] = ContextVar("executionkit_embedding", def
 
 def enter(span: Span) -> None:
     _meter_class(type(span.model), _internals.family_of(span.model))  # type: ignore[arg-type]
-    if not span.method.startswith("_") and not _SENDING.get():
+    if not _internals.method_of(span.id).startswith("_") and not _SENDING.get():
         span.work = Job()
 
 
@@ -86,8 +88,8 @@ def end(payload: Mapping[str, Any], handlers: Sequence[Handler]) -> BudgetExceed
         span.work.reached = None
         return reached
     # Some other code sent this request.
-    scope = _calls.scope_of(model, handlers, span, None)
-    if scope.is_empty():
+    scope, _ = _calls.surroundings(model, handlers, span)
+    if scope is None:
         return None
     described = model or payload.get(EventPayload.SERIALIZED)
     if reached := _new_call(described, Content(list(map(str, chunks))), scope).end(why=_WHY):
@@ -142,6 +144,7 @@ async def _asend(sending: _Sending, send: Any) -> Any:
     job.all_settled.clear()
     try:
         if not job.refusal:
+            _calls.watch_loop(sending.call)
             await sending.call.astart()
         if not job.refusal:
             with sending.metered():
@@ -160,15 +163,19 @@ async def _asend(sending: _Sending, send: Any) -> Any:
 
 
 def _plan(model: Any, name: str, arguments: Sequence[Any]) -> _Sending | None:
-    if _SENDING.get():
+    outer = _SENDING.get()
+    if outer and outer.model is model:
         return None  # One of these methods often calls another.
     span = _spans.current()
     job: Job | None = around.work if (around := _spans.nearest(Job, span)) else None
     if job:
         job.has_requests = True
     handlers = getattr(part(model, "callback_manager"), "handlers", ())
-    scope = _calls.scope_of(model, handlers, span, None)
-    if scope.is_empty():
+    scope, _ = _calls.surroundings(model, handlers, span)
+    if outer:  # That model only passes its texts on to this one.
+        outer.call.release()
+        scope = scope.inside(outer.scope) if scope else outer.scope
+    if scope is None:
         return None
     inputs = arguments[0] if name.endswith("s") else arguments[:1]
     content = Content()
@@ -177,7 +184,7 @@ def _plan(model: Any, name: str, arguments: Sequence[Any]) -> _Sending | None:
             content.add_media("image")
         else:
             content.texts.append(str(each))
-    return _Sending(_new_call(model, content, scope), job)
+    return _Sending(model, content, scope, job)
 
 
 def _new_call(model: Any, content: Content, scope: Scope) -> Call:

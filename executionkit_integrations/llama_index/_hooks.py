@@ -7,7 +7,7 @@ model's callback manager in silence, at any time and from any thread. So we list
 
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from inspect import BoundArguments
 from typing import Any
 
@@ -21,29 +21,29 @@ from llama_index.core.instrumentation.events.llm import (
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 
 from .._errors import BudgetError, BudgetExceededError
-from .._handler import Handler
 from . import (
     _anthropic,
     _calls,
     _embeddings,
     _internals,
     _refusals,
-    _responses,
     _spans,
     _structured,
     _workers,
 )
-from ._spans import Span
+from ._spans import Span, open_spans
 
 _METERED_EVENTS = (CBEventType.LLM, CBEventType.EMBEDDING)
 _CHUNK_EVENTS = (LLMChatInProgressEvent, LLMCompletionInProgressEvent)
 
 
 class _Relay(threading.local):
-    is_on = False
+    """The handlers that a manager is now telling of an event, for whom we have heard it."""
+
+    handlers: Sequence[Any] = ()
 
 
-_relay = _Relay()
+relay = _Relay()
 _installing = threading.Lock()
 
 
@@ -60,16 +60,12 @@ def install() -> None:
             root.add_span_handler(_SPAN_WATCHER)
 
 
-def is_relayed() -> bool:
-    """Whether a manager is telling its handlers of an event that we have already heard."""
-    return _relay.is_on
-
-
 def on_start(kind: CBEventType, payload: Any, key: str, handlers: Sequence[Any]) -> None:
     if kind == CBEventType.LLM:
-        _structured.mark_metered(_spans.current())
+        span = _spans.current()
+        _structured.mark_metered(span)
         try:
-            _calls.start(key, payload or {}, handlers)
+            _calls.start(key, payload or {}, handlers, span)
         except BudgetError as error:
             _refusals.noted(error)
             raise
@@ -81,8 +77,7 @@ def on_end(
     """Settles, and returns the error to raise."""
     error = None
     if kind == CBEventType.LLM:
-        ours = [each for each in handlers if isinstance(each, Handler)]
-        error = _calls.end(key, payload or {}, ours)
+        error = _calls.end(key, payload or {}, handlers)
     elif kind == CBEventType.EMBEDDING:
         error = _embeddings.end(payload or {}, handlers)
     return error and _refusals.noted(error)
@@ -101,7 +96,11 @@ def _hearing_starts(tell_handlers: Any) -> Any:
             return tell_handlers(manager, event_type, payload, event_id, *args, **kwargs)
         event_id = event_id or str(uuid.uuid4())
         on_start(event_type, payload, event_id, manager.handlers)
-        return _relayed(tell_handlers, manager, event_type, payload, event_id, *args, **kwargs)
+        before, relay.handlers = relay.handlers, manager.handlers
+        try:
+            return tell_handlers(manager, event_type, payload, event_id, *args, **kwargs)
+        finally:
+            relay.handlers = before
 
     return on_event_start
 
@@ -118,19 +117,15 @@ def _hearing_ends(tell_handlers: Any) -> Any:
             tell_handlers(manager, event_type, payload, event_id, **kwargs)
             return
         error = on_end(event_type, payload, event_id or "", manager.handlers)
-        _relayed(tell_handlers, manager, event_type, payload, event_id, **kwargs)
+        before, relay.handlers = relay.handlers, manager.handlers
+        try:
+            tell_handlers(manager, event_type, payload, event_id, **kwargs)
+        finally:
+            relay.handlers = before
         if error:
             raise error  # Only now, so that the user's other handlers see the paid reply.
 
     return on_event_end
-
-
-def _relayed(tell_handlers: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    was_on, _relay.is_on = _relay.is_on, True
-    try:
-        return tell_handlers(*args, **kwargs)
-    finally:
-        _relay.is_on = was_on
 
 
 class _ChunkWatcher(BaseEventHandler):
@@ -140,16 +135,17 @@ class _ChunkWatcher(BaseEventHandler):
 
 
 class _SpanWatcher(NullSpanHandler):
-    def span_enter(  # type: ignore[override]
+    def span_enter(
         self,
         id_: str,
         bound_args: BoundArguments,
         instance: Any = None,
         parent_id: str | None = None,
+        tags: object = None,
         **kwargs: Any,
     ) -> None:
         arguments = bound_args.arguments
-        span = _spans.open_spans[id_] = Span(id_, parent_id, instance, arguments)
+        span = open_spans[id_] = Span(id_, parent_id, instance, arguments)
         if span.kind == "llm":
             if "structured_predict" in id_:
                 _structured.enter(span, arguments)
@@ -160,31 +156,35 @@ class _SpanWatcher(NullSpanHandler):
         elif span.kind == "pipeline":
             _workers.enter(span, instance, arguments)
 
-    def span_exit(  # type: ignore[override]
-        self, id_: str, instance: Any = None, result: Any = None, **kwargs: Any
+    def span_exit(
+        self, id_: str, bound_args: object, instance: Any = None, result: Any = None, **kwargs: Any
     ) -> None:
         _leave(id_, instance, result, None)
 
-    def span_drop(  # type: ignore[override]
-        self, id_: str, instance: Any = None, err: BaseException | None = None, **kwargs: Any
+    def span_drop(
+        self, id_: str, bound_args: object, instance: Any = None, err: Any = None, **kwargs: Any
     ) -> None:
         _leave(id_, instance, None, err)
 
 
 def _leave(span_id: str, instance: Any, result: Any, error: BaseException | None) -> None:
-    if (span := _spans.open_spans.pop(span_id, None)) is None:
+    if (span := open_spans.pop(span_id, None)) is None:
         return
-    if refusal := span.refusal:
-        span.refusal = None  # Its traceback refers to this span.
-        _refusals.leave(span, refusal, error)
-    if type(span.work) is _calls.Pair:
-        _calls.leave(span.work, result)
-    elif type(span.work) is _structured.Prediction:
+    if span.refusal:
+        _refusals.leave(span, result, error)
+    stream, work = _internals.stream_in(result), span.work
+    if stream and (work or span.block or span.step):
+        _spans.makers.add(stream, span)
+    if type(work) is _calls.Pair:
+        # If its end event has not come, it is a stream or it was never sent.
+        if work.is_open and stream:
+            work.watch(stream)
+        elif work.is_open:
+            work.release()
+    elif type(work) is _structured.Prediction:
         _structured.leave(span, result)
     elif span.kind == "pipeline":
         _workers.leave(span, instance)
-    else:
-        _responses.bind(result, span)
 
 
 _SPAN_WATCHER = _SpanWatcher()

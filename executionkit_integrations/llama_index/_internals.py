@@ -6,11 +6,14 @@ tests/llama_index/test_internals.py fails when one of these assumptions stops ho
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, reduce, wraps
 from traceback import walk_tb
-from types import FrameType
-from typing import Any, TypeVar
+from types import AsyncGeneratorType, FrameType, GeneratorType
+from typing import Any, Generic, TypeVar
+
+from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
 
 T = TypeVar("T")
 
@@ -40,6 +43,13 @@ _FAMILIES = (
     *("LangChainLLM", "StructuredLLM", "CustomLLM", "OpenAIEmbedding"),
 )
 _PARSING_MODULES = ("llama_index.llms.", "openai.lib._parsing", "anthropic.lib._parse")
+_STREAM_TYPES = (GeneratorType, AsyncGeneratorType)
+_STREAMED_RESPONSES = (StreamingResponse, AsyncStreamingResponse)
+# These wait for another thread: the helper that runs async code, and a chat engine's reader.
+WAIT_FOR_A_THREAD = {
+    ("llama_index.core.async_utils", "asyncio_run"),
+    ("llama_index.core.chat_engine.types", "response_gen"),
+}
 _UUID_SUFFIX = 37
 _MARK = "_executionkit_wrapper"
 _wrapping = threading.RLock()
@@ -59,6 +69,13 @@ def family_of(model: object) -> str:
 def method_of(span_id: str) -> str:
     """A span's id is `Class.method-uuid`."""
     return span_id[:-_UUID_SUFFIX].rpartition(".")[2]
+
+
+def is_unknown_method(model: object, span_id: str) -> bool:
+    """Whether a span runs a method that neither LlamaIndex's core nor a known class defines."""
+    name = method_of(span_id)
+    owner = next(base for base in type(model).__mro__ if name in vars(base))
+    return owner.__name__ != _family(owner) and not owner.__module__.startswith("llama_index.core")
 
 
 def sent_options(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,22 +124,67 @@ def _marked(wrapper: Any, original: Any) -> Any:
     return wrapper
 
 
-def frame_id(stream: Any) -> int:
-    return id(getattr(stream, "gi_frame", None) or stream.ag_frame)
+def stream_in(result: Any) -> Any:
+    """The generator that a method returned, as it is or inside an engine's response."""
+    if type(result) in _STREAMED_RESPONSES:
+        result = result.response_gen
+    return result if type(result) in _STREAM_TYPES else None
 
 
 def is_running(stream: Any) -> bool:
     return bool(getattr(stream, "gi_running", False) or getattr(stream, "ag_running", False))
 
 
-def running_among(by_frame_id: Mapping[int, T]) -> T | None:
-    """The entry of the innermost of these generators that the present code is running inside."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if found := by_frame_id.get(id(frame)):
-            return found
+class StreamNotes(Generic[T]):
+    """A note for each generator, which the code that runs inside it can find.
+
+    A generator has no context of its own, so only the call stack shows that code is inside one.
+    """
+
+    def __init__(self) -> None:
+        # By the id of its frame. Keeping the frame itself would keep the generator's locals.
+        self.by_frame: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def add(self, stream: Any, note: T) -> None:
+        """The first note on a generator stays."""
+        if (frame := _frame_of(stream)) is None or self._on(frame):
+            return
+        key = id(frame)
+
+        def forget(reference: object) -> None:
+            if self.by_frame.get(key, (None,))[0] is reference:
+                self.by_frame.pop(key, None)
+
+        self.by_frame[key] = (weakref.ref(stream, forget), note)
+
+    def around_here(self) -> list[T]:
+        """Innermost first."""
+        notes = []
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if id(frame) in self.by_frame and (note := self._on(frame)):
+                notes.append(note)
+            frame = frame.f_back
+        return notes
+
+    def _on(self, frame: FrameType) -> T | None:
+        found = self.by_frame.get(id(frame))
+        # The id of a closed generator's frame is given out again.
+        return found[1] if found and _frame_of(found[0]()) is frame else None
+
+
+def _frame_of(stream: Any) -> FrameType | None:
+    return getattr(stream, "gi_frame", None) or getattr(stream, "ag_frame", None)
+
+
+def is_loop_held_up(thread: int) -> bool:
+    """Whether this thread's event loop stands still while sync code waits for another thread."""
+    frame = sys._current_frames().get(thread)
+    while frame and frame.f_code.co_name != "_run_once":
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in WAIT_FOR_A_THREAD:
+            return True
         frame = frame.f_back
-    return None
+    return False
 
 
 def replies_lost_to(error: BaseException) -> Iterator[Any]:

@@ -2,59 +2,62 @@
 
 from typing import TypeVar
 
-from .._errors import BudgetError, BudgetExceededError
+from llama_index.core.chat_engine.types import StreamingAgentChatResponse
+
+from .._errors import BudgetError
 from .._handler import Block
-from .._money import to_float
 from . import _spans
 from ._internals import ended_a_run_unawaited
-from ._scope import BLOCK, chain
+from ._scope import BLOCK
 from ._spans import Span
 
 _Error = TypeVar("_Error", bound=BudgetError)
 
+_ENDED_A_RUN = "_ended_a_run"
+
 
 def noted(error: _Error) -> _Error:
     """Call this with each error that is about to be raised into LlamaIndex."""
-    span = _spans.current()
+    span, block = _spans.current(), BLOCK.get()
     if span:
-        span.refusal = error
-    for block in _blocks_inside(BLOCK.get(), span):
-        block.swallowed = None  # No framework code stands between the error and this block.
+        span.refusal = error, block
+    for each in _blocks_inside(block, span):
+        each.swallowed = None  # No framework code stands between the error and this block.
     return error
 
 
-def leave(span: Span, refusal: BudgetError, error: BaseException | None) -> None:
-    """A span with a refusal inside has returned, or else raised `error`."""
-    if span.parent:
-        span.parent.refusal = refusal
-    for block in _blocks_inside(span.block, span.parent):
-        # A failed run's error reaches only a caller who awaits it, which is checked on exit.
-        if error is None or (span.kind == "workflow" and error is refusal):
-            if block is span.block or _is_concerned(block, refusal):
+def leave(span: Span, result: object, error: BaseException | None) -> None:
+    """A span with a refusal inside has returned `result`, or else raised `error`."""
+    assert span.refusal
+    refusal, innermost = span.refusal
+    span.refusal = None  # Its traceback refers to this span.
+    if isinstance(result, StreamingAgentChatResponse):
+        return  # The thread that reads ahead was refused, and the caller will be on reading.
+    if isinstance(error, BudgetError):
+        refusal = error  # Of several in parallel, the one that travels on.
+    parent = span.parent
+    if parent and parent.id in _spans.open_spans:
+        parent.refusal = refusal, innermost
+    # A run's events end as soon as a step fails, and its error reaches only one who awaits it.
+    run = next((each for each in (span, parent) if each and each.kind == "workflow"), None)
+    ends_a_run = run is not None and error is refusal
+    outermost = run if run and ends_a_run else span
+    for block in _blocks_inside(outermost.block, outermost.parent):
+        if error is None or ends_a_run:
+            if block is innermost or block.is_concerned_by(refusal):
                 block.swallowed = refusal
-                vars(refusal)["_ended_a_run"] = error is not None
-        elif isinstance(error, BudgetError):
+                vars(refusal)[_ENDED_A_RUN] = ends_a_run
+        elif error is refusal:
             block.swallowed = None
 
 
 def forget_if_awaited(block: Block | None) -> None:
     error = block and block.swallowed
-    if block and error and vars(error).get("_ended_a_run") and not ended_a_run_unawaited(error):
+    if block and error and vars(error).get(_ENDED_A_RUN) and not ended_a_run_unawaited(error):
         block.swallowed = None
 
 
 def _blocks_inside(block: Block | None, span: Span | None) -> list[Block]:
     """This block and those around it, as far as they were entered inside the span."""
-    outside = list(chain(span.block)) if span else []
-    return [each for each in chain(block) if each not in outside]
-
-
-def _is_concerned(block: Block, error: BudgetError) -> bool:
-    """An inner block's own cap is no business of the blocks around it."""
-    if not isinstance(error, BudgetExceededError):
-        return True
-    guards = [guard for leg in block.handler._meter.route.legs for guard in leg.guards]
-    caps = [
-        (guard.budget.name, to_float(cap)) for guard in guards if (cap := guard.cap()) is not None
-    ]
-    return (error.budget, error.max_cost) in caps
+    outside = list(span.block.outwards()) if span and span.block else []
+    return [each for each in block.outwards() if each not in outside] if block else []

@@ -1,8 +1,8 @@
 """`structured_predict` calls that fire no LLM event, metered at their provider's client."""
 
+import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,34 +14,46 @@ from .._estimate import Content
 from .._request import Request
 from .._shapes import part
 from . import _calls, _internals, _refusals, _reply, _request, _spans
+from ._scope import Scope
 from ._spans import Span
+
+_WHY = "its structured_predict fires no event, so it can be neither read nor refused."
 
 
 class Prediction:
     """One call of a structured method."""
 
-    def __init__(self, span: Span, arguments: Mapping[str, Any]) -> None:
-        model: Any = span.model
+    def __init__(
+        self, model: Any, arguments: Mapping[str, Any], scope: Scope, outer: _calls.Pair | None
+    ) -> None:
         self.model = model
-        self.outer = _calls.enclosing(span)
-        handlers = model.callback_manager.handlers
-        self.scope = _calls.scope_of(self.model, handlers, span, self.outer)
         self.arguments = arguments
+        self.scope = scope
+        self.outer = outer
         self.is_metered = False  # Whether an event or the client has shown us its request.
 
+    def request(self) -> Request:
+        content = Content()
+        with suppress(Exception):
+            content.add_schema(self.arguments["output_cls"])
+            values = self.arguments.get("prompt_args", {})
+            _request.add_messages(content, self.arguments["prompt"].format_messages(**values))
+        return Request(self.model.metadata.model_name, content, step=self.scope.step)
 
-# Gemini's structured stream calls its client only when read, after its span has ended.
-_LAST_STREAM: ContextVar[Prediction | None] = ContextVar("executionkit_structured", default=None)
+    def call(self) -> Call:
+        return _calls.call_inside(self.outer, self.request(), self.scope.meters())
+
+
+# Streams from methods that we do not know, which may yet fire an event.
+_unknown_streams: set[Prediction] = set()
 
 
 def enter(span: Span, arguments: Mapping[str, Any]) -> None:
-    prediction = Prediction(span, arguments)
-    family = _internals.family_of(span.model)
-    if family == "GoogleGenAI" and "stream" in span.method:
-        _LAST_STREAM.set(None if prediction.scope.is_empty() else prediction)
-    if prediction.scope.is_empty():
+    scope, outer = _calls.surroundings(span.model, span.model.callback_manager.handlers, span)
+    if scope is None:
         return
-    span.work = prediction
+    span.work = Prediction(span.model, arguments, scope, outer)
+    family = _internals.family_of(span.model)
     for sync_path, async_path in _internals.EVENTLESS_METHODS.get(family, ()):
         streams = sync_path.endswith("stream")
         _internals.wrap_client(span.model, sync_path, partial(_metered, streams))
@@ -49,26 +61,32 @@ def enter(span: Span, arguments: Mapping[str, Any]) -> None:
 
 
 def mark_metered(span: Span | None) -> None:
-    while span := _spans.nearest(Prediction, span):
-        span.work.is_metered = True
-        span = span.parent
+    for each in (span, *_spans.makers.around_here()) if _unknown_streams else (span,):
+        while each:
+            if type(each.work) is Prediction:
+                each.work.is_metered = True
+            each = each.parent
 
 
 def leave(span: Span, result: Any) -> None:
     """An answer that came with no event, from a client that we do not know, is estimated."""
     prediction: Prediction = span.work
-    if prediction.is_metered or not isinstance(result, BaseModel):
+    if prediction.is_metered:
         return
-    mark_metered(span)
-    arguments, content = prediction.arguments, Content()
-    with suppress(Exception):
-        content.add_schema(arguments["output_cls"])
-        messages = arguments["prompt"].format_messages(**arguments.get("prompt_args", {}))
-        _request.add_messages(content, messages)
-    request = Request(prediction.model.metadata.model_name, content, step=span.step)
-    why = "its structured_predict fires no event, so it can be neither read nor refused."
-    call = _calls.call_inside(prediction.outer, request, prediction.scope)
-    call.end(reply=Content([result.model_dump_json()]), why=why)
+    if isinstance(result, BaseModel):
+        mark_metered(span)
+        prediction.call().end(reply=Content([result.model_dump_json()]), why=_WHY)
+    elif _internals.stream_in(result) and _internals.is_unknown_method(span.model, span.id):
+        mark_metered(span.parent)
+        _unknown_streams.add(prediction)
+        weakref.finalize(result, _stream_gone, prediction)
+
+
+def _stream_gone(prediction: Prediction) -> None:
+    _unknown_streams.discard(prediction)
+    if not prediction.is_metered:
+        call = prediction.call()
+        call.end(call.expected_usage(call.quotes[-1]), estimated=True, why=_WHY)
 
 
 def _metered(streams: bool, send: Any) -> Any:
@@ -89,6 +107,7 @@ def _ametered(streams: bool, send: Any) -> Any:
         with _noting_refusals():
             if not (call := _plan(kwargs, streams)):
                 return await send(*args, **kwargs)
+            _calls.watch_loop(call)
             await call.astart()
             with _failing(call):
                 reply = await send(*args, **_with_limit(kwargs, call))
@@ -99,25 +118,18 @@ def _ametered(streams: bool, send: Any) -> Any:
 
 def _plan(kwargs: Mapping[str, Any], streams: bool) -> Call | None:
     span = _spans.current()
-    prediction = span.work if span and type(span.work) is Prediction else None
+    if streams:  # Gemini's structured stream calls its client only when it is read.
+        span = next(iter(_spans.makers.around_here()), None)
+    if not (span and type(prediction := span.work) is Prediction):
+        return None
     config = kwargs.get("config", {})
     if not isinstance(config, dict):
         return None  # Gemini's chat methods, which fire events, pass an object.
-    if streams and not prediction and (last := _LAST_STREAM.get()):
-        prediction = last if last.arguments["output_cls"] is config.get("response_schema") else None
-    if not prediction:
-        return None
     mark_metered(span)
-    model, scope = prediction.model, prediction.scope
-    request = Request(model.metadata.model_name, Content(messages=1), step=scope.step)
-    with suppress(Exception):
-        arguments = prediction.arguments
-        request.content.add_schema(arguments["output_cls"])
-        messages = arguments["prompt"].format_messages(**arguments.get("prompt_args", {}))
-        _request.add_messages(request.content, messages)
+    request, meters = prediction.request(), prediction.scope.meters()
     options = {**kwargs, **config, "system": None, "response_schema": None}
-    _request.read_options(request, model, options, scope.meters())
-    return _calls.call_inside(prediction.outer, request, scope)
+    _request.read_options(request, prediction.model, options, meters)
+    return _calls.call_inside(prediction.outer, request, meters)
 
 
 def _with_limit(kwargs: dict[str, Any], call: Call) -> dict[str, Any]:

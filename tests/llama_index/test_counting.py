@@ -1,0 +1,212 @@
+"""One request counts once, however many events it fires, and whatever its reply looks like."""
+
+import base64
+
+import pytest
+from langchain_core.language_models import FakeListChatModel
+from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent
+from llama_index.core.llms import ChatMessage, CompletionResponse, ImageBlock, LLMMetadata
+from llama_index.core.llms.callbacks import llm_completion_callback
+from llama_index.core.tools import QueryEngineTool
+from llama_index.core.workflow import StartEvent, StopEvent, Workflow, step
+from llama_index.llms.langchain import LangChainLLM
+from openai import APIConnectionError, APITimeoutError, RateLimitError
+
+from executionkit_integrations import BudgetExceededError, CostWarning
+from tests.llama_index.helpers import (
+    CALL,
+    METHODS,
+    REPLY,
+    Local,
+    add,
+    assert_exact,
+    call,
+    make_handler,
+    make_index,
+)
+from tests.loopback import Reply, ToolCall
+from tests.loopback import llama_index_models as models
+
+
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_custom_models_nested_pairs_count_once_and_raise_once(method):
+    llm = Local()
+    with make_handler(max_cost=2 * CALL) as handler:
+        reply = await call(llm, method)
+        with pytest.raises(BudgetExceededError) as caught:
+            await call(llm, method)
+    assert type(caught.value.response) is type(reply)
+    assert (llm.requests, handler.tracker.total_cost, handler.tracker.reserved) == (2, 2 * CALL, 0)
+
+
+@pytest.mark.parametrize("make", [models.ollama, models.bedrock, models.gemini])
+async def test_a_providers_nested_pairs_count_once_under_a_cap_with_room_for_one(make, provider):
+    llm = make(provider)
+    methods = ["acomplete", "astream_complete"]
+    with make_handler(max_cost=3 * CALL, max_wait=5) as handler:
+        for method in methods:
+            await call(llm, method)
+    assert_exact(handler, provider, calls=2)
+
+
+class Bridged(LangChainLLM):
+    @property
+    def metadata(self):
+        return LLMMetadata(model_name="bridged", is_chat_model=True)
+
+
+@pytest.mark.parametrize("method", ["chat", "achat", "acomplete", "stream_chat"])
+async def test_a_langchain_model_is_estimated_once(method):
+    with make_handler() as handler, pytest.warns(CostWarning, match="no usage"):
+        await call(Bridged(FakeListChatModel(responses=["Hi"])), method)
+    assert (handler.tracker.usage.llm_calls, handler.tracker.reserved) == (1, 0)
+
+
+class Wrapper(Local):
+    """Asks another model twice, and replies with `raw`."""
+
+    inner: object
+
+    @llm_completion_callback()
+    def complete(self, prompt, formatted=False, **kwargs):
+        self.inner.complete(prompt)
+        return CompletionResponse(text=self.inner.complete(prompt).text, raw=self.raw)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "calls"),
+    [(None, 2), ((100, 20), 2), ((200, 40), 2), ((50, 30), 3)],
+    ids=["no usage", "the last call's", "their sum", "a request of its own"],
+)
+def test_a_model_that_calls_others_is_charged_only_for_its_own_request(tokens, calls, llm):
+    raw = tokens and {"usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}}
+    handler = make_handler()
+    handler.attach(Wrapper(inner=llm, raw=raw)).chat([ChatMessage(content="Hello")])
+    assert (handler.tracker.total_cost, handler.tracker.reserved) == (calls * CALL, 0)
+
+
+async def test_a_default_function_agent_is_exact_with_its_tool_calls_intact(provider, llm):
+    provider.script(Reply(tool_calls=[ToolCall("add", {"a": 20, "b": 22})], **REPLY))
+    with make_handler() as handler:
+        result = await FunctionAgent(tools=[add], llm=llm).run("Add")
+    assert [request.stream for request in provider.requests] == [True, True]
+    assert result.tool_calls[0].tool_output.raw_output == 42
+    assert llm.additional_kwargs == {}
+    assert_exact(handler, provider, calls=2)
+
+
+def test_a_stream_is_estimated_when_its_usage_is_not_asked_for(provider, llm):
+    with make_handler(stream_usage=False) as handler:
+        with pytest.warns(CostWarning, match="stream_usage=True"):
+            list(llm.stream_complete("Hello"))
+    assert "stream_options" not in provider.requests[0]
+    assert handler.tracker.usage.output_tokens == 20
+    assert handler.tracker.estimated_part == handler.tracker.total_cost
+
+
+def test_usage_repeated_on_each_chunk_counts_once(provider, llm):
+    provider.reply = Reply(usage="every_chunk", **REPLY)
+    with make_handler() as handler:
+        list(llm.stream_complete("Hello"))
+    assert_exact(handler, provider, calls=1)
+
+
+def test_several_choices_count_once(provider, llm):
+    with make_handler() as handler:
+        llm.complete("Hello", n=3)
+    assert handler.tracker.usage.output_tokens == 60
+    assert_exact(handler, provider, calls=1)
+
+
+class Hostile:
+    def __getattr__(self, name):
+        raise RuntimeError(name)
+
+
+@pytest.mark.parametrize("method", ["complete", "stream_complete"])
+@pytest.mark.parametrize(
+    "raw",
+    [None, "text", [1], {"usage": "many"}, {"usage": {"prompt_tokens": -1}}, Hostile()],
+    ids=["none", "text", "list", "words", "negative", "raising"],
+)
+async def test_a_reply_that_cannot_be_read_is_delivered_and_estimated(raw, method):
+    llm = Local()
+    llm.raw = raw
+    with make_handler() as handler, pytest.warns(CostWarning, match="estimate"):
+        assert (await call(llm, method)).text == "One two"
+    assert handler.tracker.estimated_part == handler.tracker.total_cost > 0
+    assert handler.tracker.reserved == 0
+
+
+def test_an_image_is_not_sized_by_its_encoding(provider, llm):
+    provider.reply = Reply(usage="never", **REPLY)
+    image = ImageBlock(image=base64.b64encode(bytes(300_000)), image_mimetype="image/png")
+    with make_handler() as handler, pytest.warns(CostWarning):
+        llm.chat([ChatMessage(blocks=[image])])
+    assert 1000 <= handler.tracker.usage.input_tokens < 1100
+
+
+def test_a_rejected_request_costs_nothing(provider, llm):
+    provider.reply = Reply(status=429)
+    with make_handler() as handler, pytest.raises(RateLimitError):
+        llm.complete("Hello")
+    assert_exact(handler, provider, calls=0)
+
+
+def test_a_request_that_timed_out_is_estimated(provider):
+    with provider.hold(), make_handler() as handler:
+        with pytest.warns(CostWarning, match="APITimeoutError"), pytest.raises(APITimeoutError):
+            models.openai_chat(provider, max_tokens=20).complete("Hello", timeout=0.3)
+    assert (handler.tracker.usage.output_tokens, handler.tracker.reserved) == (20, 0)
+
+
+def test_a_request_whose_connection_broke_is_estimated(provider, llm):
+    provider.reply = Reply(drop=True, **REPLY)
+    with make_handler() as handler, pytest.warns(CostWarning), pytest.raises(APIConnectionError):
+        llm.complete("Hello")
+    assert handler.tracker.estimated_part == handler.tracker.total_cost > 0
+
+
+@pytest.mark.parametrize("method", ["complete", "acomplete"])
+async def test_a_rate_limiter_that_raises_leaves_nothing_reserved(method, provider, llm):
+    class Closed:
+        def acquire(self):
+            raise LookupError
+
+        async_acquire = acquire
+
+    llm.rate_limiter = Closed()
+    with make_handler(max_cost=1) as handler, pytest.raises(LookupError):
+        await call(llm, method)
+    assert_exact(handler, provider, calls=0)
+
+
+def steps(handler):
+    return {row["step"]: row["cost"] for row in handler.tracker.report(by="step").to_dicts()}
+
+
+async def test_steps_are_named_for_their_agent_and_tool(provider, llm):
+    tool = QueryEngineTool.from_defaults(make_index().as_query_engine(llm=llm), name="facts")
+    provider.script(Reply(tool_calls=[ToolCall()], **REPLY))
+    with make_handler(embedding_rate=0) as handler:
+        await AgentWorkflow([FunctionAgent(name="planner", tools=[tool], llm=llm)]).run("Go")
+    assert {name: float(cost) for name, cost in steps(handler).items()} == {
+        "planner": 2 * CALL,
+        "facts": CALL,
+    }
+
+
+async def test_steps_are_named_for_their_workflow_step_or_outermost_engine(llm):
+    class Draft(Workflow):
+        @step
+        async def outline(self, ev: StartEvent) -> StopEvent:
+            return StopEvent(await make_index().as_query_engine(llm=llm).aquery("Where?"))
+
+    with make_handler(embedding_rate=0) as handler:
+        await Draft().run()
+        list(make_index().as_query_engine(llm=llm, streaming=True).query("Where?").response_gen)
+        list(make_index().as_chat_engine("context", llm=llm).stream_chat("Where?").response_gen)
+        llm.complete("Hello")
+    assert {name: float(cost) for name, cost in steps(handler).items()} == dict.fromkeys(
+        ["outline", "RetrieverQueryEngine", "ContextChatEngine", ""], CALL
+    )

@@ -1,0 +1,140 @@
+"""Embeddings count and are capped."""
+
+import asyncio
+
+import pytest
+from llama_index.core import Document, MockEmbedding
+from llama_index.core.ingestion import IngestionPipeline
+from llama_index.core.schema import TextNode
+from llama_index.core.storage.kvstore import SimpleKVStore
+from openai import RateLimitError
+
+from executionkit_integrations import BudgetExceededError, CostWarning, UnknownModelError
+from tests.llama_index.helpers import RATES, assert_exact, finish, make_handler, until
+from tests.loopback import Reply
+from tests.loopback import llama_index_models as models
+
+BATCH = 100 * RATES["embedding"]  # What the provider bills for any request here.
+TEXTS = [f"Text number {n}" for n in range(25)]
+
+
+@pytest.fixture
+def model(provider):
+    return models.openai_embeddings(provider, embed_batch_size=10)
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+@pytest.mark.parametrize("reuse_client", [True, False])
+async def test_openai_embeddings_are_exact(prefix, reuse_client, provider, model):
+    provider.reply, model.reuse_client = Reply(), reuse_client
+    with make_handler() as handler:
+        await finish(getattr(model, f"{prefix}get_query_embedding")("A question"))
+        await finish(getattr(model, f"{prefix}get_text_embedding")("A text"))
+        await finish(getattr(model, f"{prefix}get_text_embedding_batch")(TEXTS))
+    assert handler.tracker.usage.llm_calls == 0
+    assert_exact(handler, provider, calls=5)
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+async def test_cache_hits_cost_nothing_and_are_not_refused(prefix, provider, model):
+    model.embeddings_cache = SimpleKVStore()
+    embed = getattr(model, f"{prefix}get_text_embedding_batch")
+    with make_handler(max_cost=3 * BATCH) as handler:
+        with pytest.raises(BudgetExceededError):
+            await finish(embed(TEXTS))
+        assert len(await finish(embed(TEXTS))) == 25
+        await finish(getattr(model, f"{prefix}get_query_embedding")(TEXTS[0]))
+    assert_exact(handler, provider, calls=3)
+
+
+@pytest.fixture(scope="module")
+def documents():
+    return [Document(text=f"Document number {n}") for n in range(10_000)]
+
+
+@pytest.mark.parametrize(
+    ("method", "stop", "workers"),
+    [
+        ("run", "at_limit", None),
+        ("arun", "at_limit", None),
+        ("arun", "next_call", 4),
+        ("arun", "before_limit", None),
+    ],
+)
+async def test_ten_thousand_documents_stop_within_one_batch(
+    method, stop, workers, provider, documents
+):
+    provider.reply = Reply(input_tokens=500)
+    model = models.openai_embeddings(provider, embed_batch_size=100, num_workers=workers)
+    pipeline = IngestionPipeline(transformations=[model], disable_cache=True)
+    with make_handler(max_cost=0.0052, stop=stop) as handler, pytest.raises(BudgetExceededError):
+        await finish(getattr(pipeline, method)(documents=documents))
+    # Each batch costs 0.0005, and could have cost about 0.002.
+    assert_exact(handler, provider, calls=7 if stop == "before_limit" else 11)
+
+
+async def test_a_refused_async_batch_ends_only_when_its_paid_requests_have(provider, model):
+    with make_handler(max_cost=1) as handler, provider.hold():
+        model.num_workers = 2
+        batch = asyncio.create_task(model.aget_text_embedding_batch(TEXTS))
+        await asyncio.to_thread(provider.wait_for_held, 2)
+        handler.max_cost = BATCH
+        provider.release(1)
+        await until(lambda: handler.tracker.total_cost)
+        assert not (await asyncio.wait([batch], timeout=0.05))[0]
+    with pytest.raises(BudgetExceededError):
+        await batch
+    assert_exact(handler, provider, calls=2)
+
+
+async def test_a_cancelled_batch_is_estimated_and_leaves_nothing_reserved(provider, model):
+    with make_handler(max_cost=1, tokenizer=str.split) as handler, provider.hold():
+        batch = asyncio.create_task(model.aget_text_embedding_batch(TEXTS))
+        await until(lambda: provider.in_flight == 3)
+        batch.cancel()
+        with pytest.warns(CostWarning, match="CancelledError"):  # noqa: PT031
+            await asyncio.wait([batch])
+            await until(lambda: not handler.tracker.reserved)
+    assert handler.tracker.usage.embedding_tokens == 75
+
+
+def test_a_rejected_batch_costs_nothing(provider, model):
+    provider.reply = Reply(status=429)
+    with make_handler() as handler, pytest.raises(RateLimitError):
+        model.get_text_embedding_batch(TEXTS)
+    assert_exact(handler, provider, calls=0)
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+async def test_another_model_is_estimated_once_for_each_text(prefix):
+    embed = getattr(MockEmbedding(embed_dim=2), f"{prefix}get_text_embedding_batch")
+    with make_handler(tokenizer=str.split) as handler, pytest.warns(CostWarning, match="estimate"):
+        await finish(embed(TEXTS))
+    assert handler.tracker.usage.embedding_tokens == 75
+    assert handler.tracker.estimated_part == handler.tracker.total_cost == 75e-6
+
+
+def test_a_model_that_passes_texts_on_counts_once_for_both_handlers(provider, model):
+    class Prefixing(MockEmbedding):
+        def _get_text_embeddings(self, texts):
+            return model.get_text_embedding_batch([f"passage: {text}" for text in texts])
+
+    outer, inner = make_handler(), make_handler()
+    inner.attach(model)
+    outer.attach(Prefixing(embed_dim=2)).get_text_embedding_batch(TEXTS)
+    assert_exact(outer, provider, calls=3)
+    assert_exact(inner, provider, calls=3)
+
+
+def test_embeddings_with_no_rate_are_counted_and_warned_about(provider, model):
+    with make_handler(embedding_rate=None) as handler:
+        with pytest.warns(CostWarning, match="embedding_rate="):
+            model([TextNode(text="Paris")])
+    assert (handler.tracker.usage.embedding_tokens, handler.tracker.total_cost) == (100, 0)
+
+
+def test_before_limit_refuses_embeddings_with_no_rate(provider, model):
+    with make_handler(embedding_rate=None, max_cost=1, stop="before_limit"):
+        with pytest.raises(UnknownModelError, match="embedding_rate="):
+            model.get_text_embedding("Paris")
+    assert provider.requests == []
