@@ -1,6 +1,8 @@
 """The shared record of what was spent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import date, tzinfo
 from fractions import Fraction
 from typing import Literal, Self
@@ -13,11 +15,13 @@ from ._names import DEFAULT_NAME, MAX_DEPTH, check_name, storable
 from ._periods import KINDS, Per, calendar_for
 from ._records import CallRecord, Status
 from ._report import Report, make_report
-from ._route import Booking, Route, new_id, tightest
+from ._route import Booking, Reading, Route, new_id, tightest
 from ._shared_ledger import ledger_for
 from ._usage import Tally, Usage
 from .stores._base import Entry
 from .stores._open import open_store
+
+_SPARED: ContextVar[list[bool] | None] = ContextVar("executionkit_spared_charge", default=None)
 
 
 class CostTracker:
@@ -149,20 +153,10 @@ class CostTracker:
         Raises:
             BudgetExceededError: If a cap is reached once it is recorded.
         """
-        if not isinstance(step, str):
-            raise TypeError(f"step must be a str, not {type(step).__name__}.")
-        tally = Tally(cost=to_units(amount, "amount"), calls=1)
-        booking = Booking("", storable(step), (), [tally], [None], estimated=False)
-        legs = Route([_Charger(self._budget)]).legs
-        slot = self._budget.tree.calendar.now()
-        reached = [each for leg in legs for each in leg.settle(slot, new_id(), booking) or ()]
-        for leg in legs:
-            leg.tell_subscribers(booking)
-        if reached:
-            raise tightest(reached).reached("The charge that got there was recorded.")
+        _raise_unless_spared(self._record(amount, step))
 
     async def acharge(self, amount: Amount, *, step: str = "") -> None:
-        await self._top_ledger().run(lambda: self.charge(amount, step=step))
+        _raise_unless_spared(await self._top_ledger().run(lambda: self._record(amount, step)))
 
     def report(
         self,
@@ -236,6 +230,18 @@ class CostTracker:
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy would be a second budget, or a cap that no longer follows this one.
 
+    def _record(self, amount: Amount, step: str) -> list[Reading]:
+        if not isinstance(step, str):
+            raise TypeError(f"step must be a str, not {type(step).__name__}.")
+        tally = Tally(cost=to_units(amount, "amount"), calls=1)
+        booking = Booking("", storable(step), (), [tally], [None], estimated=False)
+        legs = Route([_Charger(self._budget)]).legs
+        slot = self._budget.tree.calendar.now()
+        reached = [each for leg in legs for each in leg.settle(slot, new_id(), booking) or ()]
+        for leg in legs:
+            leg.tell_subscribers(booking)
+        return reached
+
     def _read(self) -> tuple[Tally, int]:
         self._budget.ledger.flush(self._budget.root)
         return self._budget.read(self._budget.tree.calendar.now())
@@ -243,6 +249,23 @@ class CostTracker:
     def _top_ledger(self) -> Ledger:
         """The only one on the way up that can be shared."""
         return (self._budget, *self._budget.ancestors)[-1].ledger
+
+
+@contextmanager
+def sparing_one_charge() -> Iterator[None]:
+    """Here the first charge to reach a cap does not raise, so that a paid tool keeps its result."""
+    token = _SPARED.set([True])
+    try:
+        yield
+    finally:
+        _SPARED.reset(token)
+
+
+def _raise_unless_spared(reached: list[Reading]) -> None:
+    if reached and (spared := _SPARED.get()):
+        spared.clear()
+    elif reached:
+        raise tightest(reached).reached("The charge that got there was recorded.")
 
 
 class _Charger:
