@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         parser.error(str(error))
     try:
-        url = f"sqlite:///{options.store}" if os.path.isfile(options.store) else options.store
+        url = _url_of(options.store)
         with closing(open_store(url, timeout=_STORE_TIMEOUT, read_only=True)) as store:
             return _write(_report(store, by, days, options))
     except (StoreUnavailableError, ValueError, ImportError) as error:
@@ -42,6 +42,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _url_of(store: str) -> str:
+    if os.path.isfile(store):
+        return f"sqlite:///{store}"
+    if "://" in store:
+        return store
+    # It is not quoted back, as a URL that lacks its scheme may hold a password.
+    raise ValueError(
+        "STORE is neither a file nor a URL. Check the path of the SQLite file, "
+        "or give a URL such as redis://host:6379."
+    )
 
 
 def _report(store: Store, by: Names | None, days: Days | None, options: argparse.Namespace) -> str:

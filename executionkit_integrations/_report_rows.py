@@ -31,7 +31,7 @@ def check_by(by: object) -> Names:
         raise TypeError(f"by must be a name or a list of names, not {type(by).__name__}.")
     if not names or any(name not in DIMENSIONS for name in names):
         raise ValueError(
-            f"by must be 'model', 'step', 'budget' or 'day', or several of them, not {by!r}."
+            f"by must be 'model', 'step', 'budget' or 'day', or a list of them, not {by!r}."
         )
     return tuple(dict.fromkeys(names))
 
