@@ -10,17 +10,17 @@ from executionkit_integrations.langchain import LangChainCostHandler
 options = parse_options(make_parser(__doc__, max_cost=0.10))
 tracker = CostTracker(name="batch", max_cost=options.max_cost)
 model = chat_model(options)
-BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.4g} of " + f"{tracker.max_cost:g}" + " [{elapsed}]"
+layout = "{l_bar}{bar}| {n:.4g} of {total_fmt} [{elapsed}]"
 
-with tqdm(desc="budget", total=tracker.max_cost, bar_format=BAR) as bar:
+with tqdm(desc="budget", total=tracker.max_cost, bar_format=layout) as bar:
 
-    @tracker.subscribe
     def show(call):
         # Calls end on several threads at once.
         with bar.get_lock():
             # The last call can pass the cap, and tqdm drops a bar that is past its total.
             bar.update(min(float(call.cost), bar.total - bar.n))
 
+    tracker.subscribe(show)
     with LangChainCostHandler(tracker, rates=options.rates, stop="next_call"):
         questions = [f"Give one fact about the number {number}." for number in range(100)]
         replies = model.batch(questions, {"max_concurrency": 4}, return_exceptions=True)
