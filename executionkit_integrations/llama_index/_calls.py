@@ -20,12 +20,18 @@ from .._handler import Handler
 from .._meter import Meter
 from .._request import Request
 from .._usage import CallUsage
-from . import _gate, _internals, _refusals, _reply, _spans
+from . import _gate, _internals, _langchain_llm, _refusals, _reply, _spans
 from ._internals import family_of
-from ._request import ask_for_stream_usage, read_request, set_limit
+from ._request import KWARGS, ask_for_stream_usage, read_request, set_limit
 from ._scope import BLOCK, Scope
 from ._spans import Span
 
+# Looked up once, as an enum's members are slow to reach.
+_ERROR, _RESPONSE, _COMPLETION = (
+    EventPayload.EXCEPTION,
+    EventPayload.RESPONSE,
+    EventPayload.COMPLETION,
+)
 _MOST_RECENT = 1024
 _ASYNC_METHODS = ("achat", "acomplete", "astream_chat", "astream_complete")
 
@@ -39,7 +45,7 @@ class Pair:
 
     call: Call | None = None  # None once it has been handed down.
     model: Any = None
-    span_id = method = ""
+    span_id = method = family = ""
     must_wait = False
     last_chunk: Any = None
     chunk_with_usage: Any = None
@@ -57,12 +63,12 @@ class Pair:
 
     def begin(self, payload: Mapping[str, Any]) -> None:
         meters, model, outer = self.scope.meters(), self.model, self.outer
-        self.kwargs = payload.get(EventPayload.ADDITIONAL_KWARGS, self.kwargs)
+        self.kwargs = payload.get(KWARGS, self.kwargs)
+        self.family = family = family_of(model)
         if outer and outer.call and outer.model is model and outer.call.meters == meters:
             self.call, outer.call = outer.call, None
             self._prepare()
             return
-        family = family_of(model)
         if family == "StructuredLLM":
             # It sends nothing itself, but the model inside may fire no event to refuse at.
             for meter in meters:
@@ -119,8 +125,7 @@ class Pair:
         if self.close():
             if call := self.call:
                 usage, served = self._read(response, call.request.model)
-                reply = None if usage else _reply.content_of(response)
-                error = call.end(usage, served, reply) or error
+                error = self._settle(call, usage, served, response) or error
             elif self.request:
                 usage, served = self._read(response, self.request.model)
                 if usage and _is_another_request(usage, self.inner_usages):
@@ -140,6 +145,8 @@ class Pair:
     def fail(self, error: BaseException) -> None:
         if not (self.close() and (call := self.call)):
             return
+        if self.family == "LangChainLLM":
+            _langchain_llm.leave_to_langchain(self.model, call)
         usage, served = self._read(self.last_chunk, call.request.model)
         is_whole = _reply.is_last(self.chunk_with_usage)
         if isinstance(error, Exception) and not is_whole:
@@ -147,7 +154,7 @@ class Pair:
             # In a stream, what the traceback holds is one chunk, which may not be the last.
             if lost.usage:
                 usage, served = lost
-                is_whole = self.last_chunk is None or family_of(self.model) == "GoogleGenAI"
+                is_whole = self.last_chunk is None or self.family == "GoogleGenAI"
         if usage and is_whole:
             call.end(usage, served)
         else:
@@ -168,6 +175,19 @@ class Pair:
             if len(_recent) > _MOST_RECENT:
                 _recent.popitem(last=False)
         return True
+
+    def _settle(
+        self, call: Call, usage: CallUsage | None, served: str, response: Any
+    ) -> BudgetExceededError | None:
+        if self.family == "LangChainLLM":
+            _langchain_llm.leave_to_langchain(self.model, call)
+            return call.end(reply=_reply.content_of(response), why=_langchain_llm.WHY)
+        if usage is None:
+            return call.end(None, served, _reply.content_of(response))
+        if self.family == "GoogleGenAI" and self.last_chunk and not _reply.is_last(response):
+            why = "LlamaIndex dropped the last chunk of its stream, which had no text."
+            return call.end(usage, served, estimated=True, why=why)
+        return call.end(usage, served)
 
     def _prepare(self) -> None:
         if self.call and self.call.is_lowered:
@@ -204,7 +224,7 @@ def end(
     key: str, payload: Mapping[str, Any], handlers: Sequence[Any]
 ) -> BudgetExceededError | None:
     pair = _open.get(key)
-    if (error := payload.get(EventPayload.EXCEPTION)) is not None:
+    if (error := payload.get(_ERROR)) is not None:
         if pair:
             pair.fail(error)
         return None
@@ -217,7 +237,7 @@ def end(
         pair = _open[key] = Pair(key, Scope(None, attached, span.step if span else ""), None)
         meters = pair.scope.meters()
         pair.call = Call(read_request(payload, None, "", pair.scope.step, meters), meters)
-    return pair.end(payload.get(EventPayload.RESPONSE) or payload.get(EventPayload.COMPLETION))
+    return pair.end(payload.get(_RESPONSE) or payload.get(_COMPLETION))
 
 
 def surroundings(
@@ -226,10 +246,11 @@ def surroundings(
     """Who counts a call that starts here, if anyone, and the open pair that it is inside."""
     attached = _gate.attached_to(model)
     if handlers:
-        attached = [*(each for each in handlers if Handler in type(each).__mro__), *attached]
+        # `isinstance` is slow on an abstract class.
+        attached = [each for each in (*handlers, *attached) if Handler in type(each).__mro__]
     scope = Scope(BLOCK.get(), attached, span.step if span else "")
     outer = _open_pair_around(span) if _open else None
-    for maker in _spans.makers.around_here() if _spans.makers.by_frame else ():
+    for maker in _spans.makers.around_here():
         scope = scope.inside(Scope(maker.block, (), maker.step))
         scope.step = maker.step or scope.step
         outer = outer or _open_pair_around(maker)

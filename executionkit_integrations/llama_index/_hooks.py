@@ -33,7 +33,7 @@ from . import (
 )
 from ._spans import Span, open_spans
 
-_METERED_EVENTS = (CBEventType.LLM, CBEventType.EMBEDDING)
+_LLM, _EMBEDDING = _METERED_EVENTS = (CBEventType.LLM, CBEventType.EMBEDDING)
 _CHUNK_EVENTS = (LLMChatInProgressEvent, LLMCompletionInProgressEvent)
 
 
@@ -61,7 +61,7 @@ def install() -> None:
 
 
 def on_start(kind: CBEventType, payload: Any, key: str, handlers: Sequence[Any]) -> None:
-    if kind == CBEventType.LLM:
+    if kind == _LLM:
         span = _spans.current()
         _structured.mark_metered(span)
         try:
@@ -76,9 +76,9 @@ def on_end(
 ) -> BudgetExceededError | None:
     """Settles, and returns the error to raise."""
     error = None
-    if kind == CBEventType.LLM:
+    if kind == _LLM:
         error = _calls.end(key, payload or {}, handlers)
-    elif kind == CBEventType.EMBEDDING:
+    elif kind == _EMBEDDING:
         error = _embeddings.end(payload or {}, handlers)
     return error and _refusals.noted(error)
 

@@ -7,7 +7,7 @@ tests/llama_index/test_internals.py fails when one of these assumptions stops ho
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce, wraps
 from traceback import walk_tb
 from types import AsyncGeneratorType, FrameType, GeneratorType
@@ -102,6 +102,11 @@ def sends_before_it_is_read(model: object, method: str) -> bool:
     return family in ("Anthropic", "") or (family == "BedrockConverse" and method[0] != "a")
 
 
+def langchain_callbacks_of(model: Any) -> Iterable[Any]:
+    callbacks = getattr(model._llm, "callbacks", None)
+    return getattr(callbacks, "handlers", callbacks) or ()
+
+
 def wrap_method(cls: type, name: str, wrapper_for: Callable[[Any], Any]) -> None:
     """Wrap a method once, in the class that defines it. The wrapper gets the raw attribute."""
     with _wrapping:
@@ -160,7 +165,7 @@ class StreamNotes(Generic[T]):
     def around_here(self) -> list[T]:
         """Innermost first."""
         notes = []
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe() if self.by_frame else None
         while frame:
             if id(frame) in self.by_frame and (note := self._on(frame)):
                 notes.append(note)

@@ -1,9 +1,9 @@
 """One request counts once, however many events it fires, and whatever its reply looks like."""
 
 import base64
+import json
 
 import pytest
-from langchain_core.language_models import FakeListChatModel
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent
 from llama_index.core.llms import ChatMessage, CompletionResponse, ImageBlock, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
@@ -13,6 +13,7 @@ from llama_index.llms.langchain import LangChainLLM
 from openai import APIConnectionError, APITimeoutError, RateLimitError
 
 from executionkit_integrations import BudgetExceededError, CostWarning
+from executionkit_integrations.langchain import LangChainCostHandler
 from tests.llama_index.helpers import (
     CALL,
     METHODS,
@@ -23,8 +24,9 @@ from tests.llama_index.helpers import (
     call,
     make_handler,
     make_index,
+    until,
 )
-from tests.loopback import Reply, ToolCall
+from tests.loopback import Reply, ToolCall, langchain_models
 from tests.loopback import llama_index_models as models
 
 
@@ -55,11 +57,41 @@ class Bridged(LangChainLLM):
         return LLMMetadata(model_name="bridged", is_chat_model=True)
 
 
-@pytest.mark.parametrize("method", ["chat", "achat", "acomplete", "stream_chat"])
-async def test_a_langchain_model_is_estimated_once(method):
-    with make_handler() as handler, pytest.warns(CostWarning, match="no usage"):
-        await call(Bridged(FakeListChatModel(responses=["Hi"])), method)
-    assert (handler.tracker.usage.llm_calls, handler.tracker.reserved) == (1, 0)
+def bridged(provider, **options):
+    return Bridged(langchain_models.openai_chat(provider, stream_usage=True, **options))
+
+
+@pytest.mark.parametrize("method", ["chat", "achat", "stream_chat", "stream_complete"])
+async def test_a_langchain_model_is_estimated_once(method, provider):
+    with make_handler() as handler, pytest.warns(CostWarning, match="LangChainCostHandler"):  # noqa: PT031
+        await call(bridged(provider), method)
+        await until(lambda: not handler.tracker.reserved)
+    assert handler.tracker.usage.llm_calls == len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("method", ["chat", "achat", "stream_chat"])
+async def test_a_langchain_model_under_both_frameworks_handlers_is_exact(method, provider):
+    handler = make_handler(max_cost=1)
+    other = LangChainCostHandler(handler.tracker, input_rate=1e-5, output_rate=5e-5)
+    with handler:
+        await call(bridged(provider, callbacks=[other]), method)
+        with other:
+            await call(bridged(provider), method)
+    assert_exact(handler, provider, calls=2)
+
+
+def test_a_gemini_stream_whose_last_chunk_is_dropped_is_an_estimate(provider):
+    text = {"content": {"role": "model", "parts": [{"text": "Hi"}]}}
+    chunks = [
+        {"candidates": [candidate], "usageMetadata": {"promptTokenCount": 100, **output}}
+        for candidate, output in [(text, {}), ({"finishReason": "STOP"}, {"thoughtsTokenCount": 9})]
+    ]
+    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    provider.replay(body, "text/event-stream")
+    with make_handler() as handler, pytest.warns(CostWarning, match="dropped the last chunk"):
+        list(models.gemini(provider).stream_complete("Hello"))
+    assert handler.tracker.usage.input_tokens == 100
+    assert handler.tracker.estimated_part == handler.tracker.total_cost
 
 
 class Wrapper(Local):
@@ -96,9 +128,11 @@ async def test_a_default_function_agent_is_exact_with_its_tool_calls_intact(prov
 
 
 def test_a_stream_is_estimated_when_its_usage_is_not_asked_for(provider, llm):
-    with make_handler(stream_usage=False) as handler:
-        with pytest.warns(CostWarning, match="stream_usage=True"):
-            list(llm.stream_complete("Hello"))
+    with (
+        make_handler(stream_usage=False) as handler,
+        pytest.warns(CostWarning, match="stream_usage=True"),
+    ):
+        list(llm.stream_complete("Hello"))
     assert "stream_options" not in provider.requests[0]
     assert handler.tracker.usage.output_tokens == 20
     assert handler.tracker.estimated_part == handler.tracker.total_cost
@@ -154,9 +188,13 @@ def test_a_rejected_request_costs_nothing(provider, llm):
 
 
 def test_a_request_that_timed_out_is_estimated(provider):
-    with provider.hold(), make_handler() as handler:
-        with pytest.warns(CostWarning, match="APITimeoutError"), pytest.raises(APITimeoutError):
-            models.openai_chat(provider, max_tokens=20).complete("Hello", timeout=0.3)
+    with (
+        provider.hold(),
+        make_handler() as handler,
+        pytest.warns(CostWarning, match="APITimeoutError"),
+        pytest.raises(APITimeoutError),
+    ):
+        models.openai_chat(provider, max_tokens=20).complete("Hello", timeout=0.3)
     assert (handler.tracker.usage.output_tokens, handler.tracker.reserved) == (20, 0)
 
 

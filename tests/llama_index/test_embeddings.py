@@ -127,14 +127,18 @@ def test_a_model_that_passes_texts_on_counts_once_for_both_handlers(provider, mo
 
 
 def test_embeddings_with_no_rate_are_counted_and_warned_about(provider, model):
-    with make_handler(embedding_rate=None) as handler:
-        with pytest.warns(CostWarning, match="embedding_rate="):
-            model([TextNode(text="Paris")])
+    with (
+        make_handler(embedding_rate=None) as handler,
+        pytest.warns(CostWarning, match="embedding_rate="),
+    ):
+        model([TextNode(text="Paris")])
     assert (handler.tracker.usage.embedding_tokens, handler.tracker.total_cost) == (100, 0)
 
 
 def test_before_limit_refuses_embeddings_with_no_rate(provider, model):
-    with make_handler(embedding_rate=None, max_cost=1, stop="before_limit"):
-        with pytest.raises(UnknownModelError, match="embedding_rate="):
-            model.get_text_embedding("Paris")
+    with (
+        make_handler(embedding_rate=None, max_cost=1, stop="before_limit"),
+        pytest.raises(UnknownModelError, match="embedding_rate="),
+    ):
+        model.get_text_embedding("Paris")
     assert provider.requests == []

@@ -139,9 +139,11 @@ AGENTS = {
 async def test_a_runaway_agent_stops_within_one_call(agent, stop, streaming, provider, llm):
     reply, make = AGENTS[agent]
     provider.reply, llm.max_tokens = reply(**REPLY), None
-    with make_handler(max_cost=2.5 * CALL, stop=stop) as handler:
-        with pytest.raises(BudgetExceededError):
-            await make(tools=[add], llm=llm, streaming=streaming).run("Go")
+    with (
+        make_handler(max_cost=2.5 * CALL, stop=stop) as handler,
+        pytest.raises(BudgetExceededError),
+    ):
+        await make(tools=[add], llm=llm, streaming=streaming).run("Go")
     assert_exact(handler, provider, calls=3)
 
 
@@ -217,9 +219,12 @@ def test_raise_on_exit_can_be_turned_off(provider, llm):
 
 def test_a_swallowed_error_is_raised_by_one_of_nested_blocks_only(provider, llm):
     engine = sub_question_engine(provider, llm, use_async=False)
-    with make_handler(max_cost=2 * CALL, embedding_rate=0):
-        with pytest.raises(BudgetExceededError), make_handler(embedding_rate=0):
-            engine.query("Why?")
+    with (
+        make_handler(max_cost=2 * CALL, embedding_rate=0),
+        pytest.raises(BudgetExceededError),
+        make_handler(embedding_rate=0),
+    ):
+        engine.query("Why?")
 
 
 def test_a_swallowed_error_is_not_raised_once_the_caller_has_had_another(provider, llm):

@@ -82,9 +82,12 @@ def test_a_stream_left_after_its_usage_came_is_exact(provider, llm):
 
 def test_a_stream_that_the_provider_broke_off_is_charged_for_what_was_seen(provider, llm):
     provider.reply = Reply(drop=True, **REPLY)
-    with make_handler() as handler, pytest.warns(CostWarning, match="ended early"):
-        with pytest.raises(Exception, match=r"(?i)connection"):
-            list(llm.stream_complete("Hello"))
+    with (
+        make_handler() as handler,
+        pytest.warns(CostWarning, match="ended early"),
+        pytest.raises(Exception, match=r"(?i)connection"),
+    ):
+        list(llm.stream_complete("Hello"))
     provider.wait_idle()
     assert_estimated(handler, provider.bill.output_tokens)
 

@@ -1,0 +1,21 @@
+"""`LangChainLLM` passes on no usage, but a LangChain handler may have counted its call."""
+
+from typing import Any
+
+from .._call import Call
+from .._handler import Handler
+from ._internals import langchain_callbacks_of
+from ._scope import BLOCK
+
+WHY = "LangChainLLM passes on no usage. Use a LangChainCostHandler on the same tracker as well."
+
+
+def leave_to_langchain(model: Any, call: Call) -> None:
+    """As the call ends, skip the budgets in which the other framework's handlers have it."""
+    blocks = (kind._BLOCK.get() for kind in Handler.__subclasses__() if kind._BLOCK is not BLOCK)
+    counted = [meter for block in blocks if block for meter in block.meters]
+    counted += [each._meter for each in langchain_callbacks_of(model) if isinstance(each, Handler)]
+    if counted:
+        call.drop()
+        if not call.leave_out(counted):
+            call.release()
