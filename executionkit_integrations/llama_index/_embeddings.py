@@ -100,8 +100,9 @@ def end(payload: Mapping[str, Any], handlers: Sequence[Handler]) -> BudgetExceed
 @lru_cache(maxsize=512)
 def _meter_class(cls: type, family: str) -> None:
     for name in _internals.EMBEDDING_REQUESTS:
-        _internals.wrap_method(cls, name, partial(_metered, name))
-        _internals.wrap_method(cls, f"_a{name[1:]}", partial(_ametered, name))
+        for method, metered in ((name, _metered), (f"_a{name[1:]}", _ametered)):
+            if not _internals.only_calls_another(cls, method):
+                _internals.wrap_method(cls, method, partial(metered, name))
     if family == "OpenAIEmbedding":
         sync_getter, async_getter = _internals.OPENAI_CLIENT_GETTERS
         _internals.wrap_method(cls, sync_getter, partial(_with_counting_client, _counted))

@@ -55,6 +55,7 @@ def install() -> None:
         if _SPAN_WATCHER_ID not in map(id, root.span_handlers):
             _internals.wrap_method(CallbackManager, "on_event_start", _hearing_starts)
             _internals.wrap_method(CallbackManager, "on_event_end", _hearing_ends)
+            _internals.make_image_methods_spans(root.span)
             if _ChunkWatcher not in map(type, root.event_handlers):
                 root.add_event_handler(_ChunkWatcher())
             root.add_span_handler(_SPAN_WATCHER)

@@ -14,6 +14,7 @@ from types import AsyncGeneratorType, FrameType, GeneratorType
 from typing import Any, Generic, TypeVar
 
 from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
+from llama_index.core.embeddings import MultiModalEmbedding
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ EMBEDDING_REQUESTS = (
     "_get_image_embedding",
     "_get_image_embeddings",
 )
+IMAGE_METHODS = tuple(f"{a}get_image_embedding{end}" for a in ("", "a") for end in ("", "_batch"))
 OPENAI_CLIENT_GETTERS = ("_get_client", "_get_aclient")
 
 # Where `structured_predict` calls its client without firing an event: sync, then async.
@@ -73,8 +75,7 @@ def method_of(span_id: str) -> str:
 
 def is_unknown_method(model: object, span_id: str) -> bool:
     """Whether a span runs a method that neither LlamaIndex's core nor a known class defines."""
-    name = method_of(span_id)
-    owner = next(base for base in type(model).__mro__ if name in vars(base))
+    owner = _owner(type(model), method_of(span_id)) or object
     return owner.__name__ != _family(owner) and not owner.__module__.startswith("llama_index.core")
 
 
@@ -107,10 +108,26 @@ def langchain_callbacks_of(model: Any) -> Iterable[Any]:
     return getattr(callbacks, "handlers", callbacks) or ()
 
 
+def make_image_methods_spans(span: Callable[[Any], Any]) -> None:
+    """Unlike the methods that embed text, those for images are not spans of their own."""
+    for name in IMAGE_METHODS:
+        setattr(MultiModalEmbedding, name, span(vars(MultiModalEmbedding)[name]))
+
+
+def only_calls_another(cls: type, name: str) -> bool:
+    """The base classes embed a batch, or embed async, by calling the method for one input."""
+    owner = _owner(cls, name)
+    return owner is not None and owner.__name__ in ("BaseEmbedding", "MultiModalEmbedding")
+
+
+def _owner(cls: type, name: str) -> type | None:
+    return next((base for base in cls.__mro__ if name in vars(base)), None)
+
+
 def wrap_method(cls: type, name: str, wrapper_for: Callable[[Any], Any]) -> None:
     """Wrap a method once, in the class that defines it. The wrapper gets the raw attribute."""
     with _wrapping:
-        owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+        owner = _owner(cls, name)
         if owner and not hasattr(original := vars(owner)[name], _MARK):
             setattr(owner, name, _marked(wrapper_for(original), original))
 

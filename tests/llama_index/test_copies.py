@@ -1,14 +1,17 @@
 """Copies of a model, in this process and in an ingestion pipeline's workers, stay under the cap."""
 
 import copy
+import json
 import pickle
 import threading
 from contextlib import nullcontext
 
 import pytest
+from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.callbacks import CallbackManager
 from llama_index.core.ingestion import IngestionPipeline
 from llama_index.core.schema import TextNode
+from llama_index.core.workflow import Context
 
 from executionkit_integrations import BudgetExceededError, CostTracker, StoreUnavailableError
 from tests.llama_index.helpers import RATES, assert_exact, finish, make_handler
@@ -64,6 +67,12 @@ def test_an_attached_model_is_serialised_and_cached_as_before(provider):
     model = models.openai_embeddings(provider)
     before = model.to_json()
     assert make_handler().attach(model).to_json() == before
+
+
+async def test_an_agents_context_is_saved_without_its_handler(llm):
+    agent = FunctionAgent(llm=make_handler().attach(llm))
+    await agent.run("Hello", ctx=(context := Context(agent)))
+    assert "executionkit" not in json.dumps(context.to_dict())
 
 
 def pipeline_of(model):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from llama_index.core import Document, MockEmbedding
+from llama_index.core.embeddings import MockMultiModalEmbedding
 from llama_index.core.ingestion import IngestionPipeline
 from llama_index.core.schema import TextNode
 from llama_index.core.storage.kvstore import SimpleKVStore
@@ -112,6 +113,28 @@ async def test_another_model_is_estimated_once_for_each_text(prefix):
         await finish(embed(TEXTS))
     assert handler.tracker.usage.embedding_tokens == 75
     assert handler.tracker.estimated_part == handler.tracker.total_cost == 75e-6
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+async def test_a_model_that_sends_texts_one_by_one_is_stopped_inside_a_batch(prefix):
+    embed = getattr(MockEmbedding(embed_dim=2), f"{prefix}get_text_embedding_batch")
+    with (
+        make_handler(tokenizer=str.split, max_cost=10e-6) as handler,
+        pytest.warns(CostWarning),
+        pytest.raises(BudgetExceededError),
+    ):
+        await finish(embed(TEXTS))
+    assert (handler.tracker.usage.embedding_tokens, handler.tracker.reserved) == (12, 0)
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+async def test_images_count_once_and_are_capped(prefix):
+    model = MockMultiModalEmbedding(embed_dim=2)
+    with make_handler(max_cost=0.0025) as handler, pytest.warns(CostWarning):  # noqa: PT031
+        await finish(getattr(model, f"{prefix}get_image_embedding")("a.png"))
+        with pytest.raises(BudgetExceededError):
+            await finish(getattr(model, f"{prefix}get_image_embedding_batch")(["b.png"] * 5))
+    assert (handler.tracker.usage.embedding_tokens, handler.tracker.reserved) == (3000, 0)
 
 
 def test_a_model_that_passes_texts_on_counts_once_for_both_handlers(provider, model):
