@@ -47,11 +47,9 @@ _FAMILIES = (
 _PARSING_MODULES = ("llama_index.llms.", "openai.lib._parsing", "anthropic.lib._parse")
 _STREAM_TYPES = (GeneratorType, AsyncGeneratorType)
 _STREAMED_RESPONSES = (StreamingResponse, AsyncStreamingResponse)
-# These wait for another thread: the helper that runs async code, and a chat engine's reader.
-WAIT_FOR_A_THREAD = {
-    ("llama_index.core.async_utils", "asyncio_run"),
-    ("llama_index.core.chat_engine.types", "response_gen"),
-}
+# These can wait for another thread: the helper that runs async code, and a chat engine's reader.
+ASYNC_HELPER = ("llama_index.core.async_utils", "asyncio_run")
+CHAT_READER = ("llama_index.core.chat_engine.types", "response_gen")
 _UUID_SUFFIX = 37
 _MARK = "_executionkit_wrapper"
 _wrapping = threading.RLock()
@@ -201,11 +199,13 @@ def _frame_of(stream: Any) -> FrameType | None:
 
 def is_loop_held_up(thread: int) -> bool:
     """Whether this thread's event loop stands still while sync code waits for another thread."""
-    frame = sys._current_frames().get(thread)
-    while frame and frame.f_code.co_name != "_run_once":
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in WAIT_FOR_A_THREAD:
+    frame, callee = sys._current_frames().get(thread), ""
+    while frame:
+        function = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        # The helper either waits on a future, or else runs a loop on this very thread.
+        if function == CHAT_READER or (function == ASYNC_HELPER and "concurrent" in callee):
             return True
-        frame = frame.f_back
+        frame, callee = frame.f_back, function[0]
     return False
 
 

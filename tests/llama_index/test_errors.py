@@ -6,7 +6,7 @@ import json
 
 import pytest
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
-from llama_index.core.chat_engine import SimpleChatEngine
+from llama_index.core.chat_engine import SimpleChatEngine, context
 from llama_index.core.extractors import KeywordExtractor
 from llama_index.core.ingestion import IngestionPipeline
 from llama_index.core.query_engine import SubQuestionQueryEngine
@@ -115,6 +115,20 @@ async def test_a_refusal_at_the_models_start_arrives_too(run, provider, llm):
     with make_handler(embedding_rate=0), pytest.raises(BudgetExceededError):
         await finish(RUNS[run](llm))
     assert provider.requests == []
+
+
+def test_a_chat_engines_thread_that_is_refused_early_raises_once(llm, monkeypatch):
+    class Prompt(context.Thread):
+        def start(self):
+            super().start()
+            self.join()
+
+    monkeypatch.setattr(context, "Thread", Prompt)
+    make_handler(max_cost=0).attach(llm)
+    with make_handler(embedding_rate=0):
+        response = CHAT_ENGINES["context"](llm).stream_chat("Where?")
+        with pytest.raises(BudgetExceededError):
+            list(response.response_gen)
 
 
 @pytest.mark.parametrize("method", METHODS)

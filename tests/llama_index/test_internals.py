@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 import pytest
@@ -100,7 +102,31 @@ def test_embedding_models_have_the_methods_that_are_wrapped(provider):
 
 def test_the_functions_that_hold_up_a_loop_have_these_names():
     functions = (async_utils.asyncio_run, StreamingAgentChatResponse.response_gen.fget)
-    assert {(each.__module__, each.__name__) for each in functions} == _internals.WAIT_FOR_A_THREAD
+    names = [(each.__module__, each.__name__) for each in functions]
+    assert names == [_internals.ASYNC_HELPER, _internals.CHAT_READER]
+
+
+def test_a_loop_that_the_async_helper_runs_itself_is_not_held_up():
+    async def ask():
+        return _internals.is_loop_held_up(threading.get_ident())
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(async_utils.asyncio_run, ask()).result() is False
+
+
+def test_a_note_on_a_closed_generator_is_not_found_from_one_that_reuses_its_memory():
+    notes = _internals.StreamNotes()
+
+    def look():
+        yield notes.around_here()
+
+    streams = [look() for _ in range(50)]
+    for stream in streams:
+        notes.add(stream, "mine")
+    assert next(streams[0]) == ["mine"]
+    for stream in streams:
+        stream.close()
+    assert [next(look()) for _ in range(5)] == [[]] * 5
 
 
 def test_hooks_are_installed_once():

@@ -114,19 +114,6 @@ def test_a_stream_that_is_sent_but_never_read_is_estimated(provider):
     assert_estimated(handler, 20)
 
 
-def test_a_closed_stream_that_is_kept_does_not_claim_later_calls(provider, llm):
-    with make_handler() as first:
-        kept = [llm.stream_complete("Hello") for _ in range(50)]
-        for stream in kept:
-            stream.close()
-    with make_handler() as second:
-        for _ in range(5):
-            list(llm.stream_complete("Hello"))
-    del kept, stream
-    assert (first.tracker.total_cost, first.tracker.reserved) == (0, 0)
-    assert_exact(second, provider, calls=5)
-
-
 async def test_a_cancelled_call_is_charged_its_expected_cost(provider, llm):
     with provider.hold(), make_handler() as handler:
         task = asyncio.create_task(llm.acomplete("Hello"))
