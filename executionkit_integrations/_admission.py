@@ -109,7 +109,7 @@ class Admission:
         call = self._call
         for leg in call.route.legs:
             for guard in leg.guards:
-                if call.meters[guard.payer].is_strict and (cap := guard.cap()) is not None:
+                if guard.is_strict and (cap := guard.cap()) is not None:
                     if call.request.lowest_limit is None:
                         raise _refusals.no_limit(call, guard, cap)
                     call.is_lowered = True
@@ -120,7 +120,7 @@ class Admission:
         batch = call.request.batch
         if batch is None or batch.size < 2 or call.is_claimed_for:
             return None
-        in_full = any(meter.is_strict for meter in call.meters)
+        in_full = call.route.is_strict
         sizes = [
             (quote.worst_case(call.output_limit) if in_full else call.expected_cost(payer))
             if payer in call.route.paying

@@ -26,7 +26,7 @@ class Replies:
     def add(self, model: str, tokens: int) -> None:
         count, total, largest = self._seen.get(model, (0, 0, 0))
         if count or len(self._seen) < _MOST_MODELS:
-            self._seen[model] = (count + 1, total + tokens, max(largest, tokens))
+            self._seen[model] = (count + 1, total + tokens, tokens if tokens > largest else largest)
 
     def mean(self, model: str) -> int:
         count, total, _ = self._seen.get(model, (1, _ASSUMED_REPLY, 0))
@@ -45,6 +45,18 @@ class Tree:
     retention_seconds: int
     allows_when_down: bool
     replies: Replies = field(default_factory=Replies)
+
+
+class _Edition:
+    """Changes after any cap does, so that routes can keep what they have worked out."""
+
+    mark = object()
+
+    def renew(self) -> None:
+        self.mark = object()
+
+
+caps_edition = _Edition()
 
 
 class Budget:
@@ -72,6 +84,7 @@ class Budget:
     def set_cap(self, cap: int | None) -> None:
         self.cap = cap
         self.label = Label(cap, self.per, str(self.tree.calendar.zone))
+        caps_edition.renew()
 
     def account(self, slot: Slot) -> Account:
         return self.key, slot.periods[self.kind]

@@ -19,6 +19,7 @@ from ._names import storable
 from ._request import Request
 from ._reservation import Part, Reservation
 from ._route import Booking, Reading, Route, new_id, tightest
+from ._tuples import make
 from ._usage import CallUsage
 
 # A cut stream loses its exact usage, so a short reply, such as a tool call, is let finish.
@@ -30,15 +31,19 @@ _MOST_BYTES_OF_ONE_TOKEN_CHUNKS = 7
 class Call(Reservation):
     """One request to a provider, under the meters that see it, outermost first."""
 
+    _keeps_place = False
+    _streamed_size = 0
+    _streamed_tokens = 0
+    _check_at_size = 0
+    _check_at_time = 0.0
+
     def __init__(self, request: Request, meters: Sequence[Meter]) -> None:
-        super().__init__(request, meters)
         self._open = [True]  # Popped to finish, which only one thread can do.
-        self._keeps_place = False
         self._streamed: list[str] = []
-        self._streamed_size = 0
-        self._streamed_tokens = 0
-        self._check_at_size = 0
-        self._check_at_time = 0.0
+        if batch := request.batch:
+            self.place_in_batch = batch.started
+            batch.started += 1
+        self._plan(request, meters)
 
     @property
     def is_open(self) -> bool:
@@ -51,6 +56,8 @@ class Call(Reservation):
             BudgetError: If the call must not be sent. It then holds nothing.
         """
         self.thread, self.task = threading.get_ident(), None
+        if self._walks_in():
+            return
         admission = Admission(self, may_block=asyncio._get_running_loop() is None)
         if place := admission.first_attempt(self._keeps_place):
             admission.wait(place)
@@ -58,7 +65,8 @@ class Call(Reservation):
     async def astart(self) -> None:
         """As `start`, without blocking the loop. A cancelled wait leaves nothing behind."""
         self.thread, self.task = threading.get_ident(), asyncio.current_task()
-        await Admission(self, may_block=True).arrive(self._keeps_place)
+        if not self._walks_in():
+            await Admission(self, may_block=True).arrive(self._keeps_place)
 
     def try_start(self) -> bool:
         """From a callback that cannot await: reserve if no wait or I/O is needed.
@@ -68,7 +76,7 @@ class Call(Reservation):
         if self.route.slowest.is_shared:
             return False
         self.thread, self.task = threading.get_ident(), asyncio.current_task()
-        return Admission(self, may_block=True).first_attempt(self._keeps_place) is None
+        return self._walks_in() or not Admission(self, True).first_attempt(self._keeps_place)
 
     def revise(self, request: Request, meters: Sequence[Meter]) -> None:
         """Give up the reservation, to start again ahead of the line with other terms.
@@ -77,6 +85,7 @@ class Call(Reservation):
         """
         self._keeps_place = bool(self.parts)
         self.drop()
+        self.is_lowered = False
         self._plan(request, meters)
 
     def leave_out(self, counted: Sequence[Meter]) -> bool:
@@ -163,6 +172,16 @@ class Call(Reservation):
             self.drop()
         return was_open
 
+    def _walks_in(self) -> bool:
+        """Reserve at once in the usual case: in memory, with room, and with nobody waiting."""
+        route = self.route
+        if route.is_strict or route.slowest.is_shared or self.request.batch:
+            return False
+        for leg in route.legs:
+            if leg.ledger.lines.by_budget:
+                return False
+        return not self.take()
+
     def _finish(self) -> bool:
         try:
             return self._open.pop()
@@ -175,28 +194,29 @@ class Call(Reservation):
         if not self._finish():
             return None
         request = self.request
-        tallies, keys, warnings = zip(
-            *[quote.tally(usage, model, estimated) for quote in self.quotes], strict=True
-        )
+        tallies, keys, warnings = [], [], []
+        for payer, quote in enumerate(self.quotes):
+            tally, key, messages = quote.tally(usage, model, estimated)
+            tallies.append(tally)
+            keys.append(key)
+            if messages and payer in self.route.paying:
+                warnings += [(quote.meter, message) for message in messages]
         name, step = storable(model or request.model), storable(request.step)
-        booking = Booking(name, step, request.tags, tallies, keys, estimated)
-        parts = self.parts or [
-            Part(leg, leg.tree.calendar.now(), new_id(), []) for leg in self.route.legs
-        ]
+        booking = make(Booking, (name, step, request.tags, tallies, keys, estimated))
+        parts = self.parts or [Part(leg, leg.caps(), new_id(), ()) for leg in self.route.legs]
         reached: list[Reading] = []
-        for leg, slot, hold_id, before in parts:
-            found = leg.settle(slot, hold_id, booking)
+        for leg, caps, hold_id, balances in parts:
+            found = leg.settle(caps.slot, hold_id, booking)
             if found is None:  # The store is slow, so judge by what it said at the start.
-                after = (r._replace(spent=r.spent + self._cost_in(r, booking)) for r in before)
-                found = [reading for reading in after if reading.spent >= reading.cap]
+                before = caps.readings(balances)
+                found = caps.reached([r.spent + tallies[self._payer_of(r)].cost for r in before])
             reached += found
-        self.parts = []
+        self.parts = ()
         for leg in self.route.legs:
             if leg.ledger.listeners is not None:
                 leg.tell_subscribers(booking)
-        for payer in self.route.paying:
-            for warning in warnings[payer]:
-                self.meters[payer].warn(warning)
+        for meter, message in warnings:
+            meter.warn(message)
         if estimated and (tallies[-1].cost or not request.embedding):
             self.meters[-1].warn(f"The cost of a call to {name!r} is an estimate: {why}")
         if reached and (raising := [each for each in reached if self._raises_early(each)]):
@@ -214,9 +234,6 @@ class Call(Reservation):
         budget = reading.guard.budget
         leg = next(leg for leg in self.route.legs if reading.guard in leg.guards)
         return leg.payer_of[budget.key]
-
-    def _cost_in(self, reading: Reading, booking: Booking) -> int:
-        return booking.tallies[self._payer_of(reading)].cost
 
     def _output_seen(self, reply: Content | None = None) -> int:
         tokenizer = self.meters[-1].tokenizer
@@ -237,9 +254,9 @@ class Call(Reservation):
         self.running_output = output = self._output_seen()
         self._check_at_time = now + _CHECK_SECONDS
         tokens_left = 10**9
-        for leg, _, hold_id, readings in self.parts:
+        for leg, caps, hold_id, balances in self.parts:
             leg.ledger.note_progress(leg.root, hold_id)
-            for reading in filter(self._raises_early, readings):
+            for reading in filter(self._raises_early, caps.readings(balances)):
                 if (cap := reading.guard.cap()) is None:
                     continue
                 spent = reading.spent

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
+from ._budget import caps_edition
 from ._errors import BudgetError, BudgetExceededError
 from ._estimate import Tokenizer
 from ._executionkit_tracker import as_our_tracker
@@ -85,6 +86,7 @@ class Metered:
             )
         else:
             self._meter.ceiling = None if value is None else to_units(value, "max_cost")
+            caps_edition.renew()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a model must stay under the same cap.

@@ -6,7 +6,7 @@ from ._budget import Budget
 from ._errors import StoreUnavailableError
 from ._estimate import Tokenizer
 from ._price_list import PriceList
-from ._route import Reading, Route, tightest
+from ._route import Route, tightest
 from ._warn import WarnOnce
 
 Stop = Literal["at_limit", "next_call", "before_limit"]
@@ -42,24 +42,17 @@ class Meter:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
         reached = []
         for leg in self.route.legs:
-            capped = [(guard, cap) for guard in leg.guards if (cap := guard.cap()) is not None]
+            caps = leg.caps()
             may_skip = leg.ledger.is_shared and leg.tree.allows_when_down
-            if not capped or (may_skip and leg.ledger.is_down(leg.root)):
+            if not caps.each or (may_skip and leg.ledger.is_down(leg.root)):
                 continue
-            slot = leg.tree.calendar.now()
             try:
-                totals = leg.ledger.store.read(
-                    leg.root, [g.budget.account(slot) for g, _ in capped]
-                )
+                totals = leg.ledger.store.read(leg.root, caps.accounts)
             except StoreUnavailableError:
                 if may_skip:
                     continue
                 raise
-            reached += [
-                Reading(guard, slot, cap, tally.cost)
-                for (guard, cap), (tally, _) in zip(capped, totals, strict=True)
-                if tally.cost >= cap
-            ]
+            reached += caps.reached([tally.cost for tally, _ in totals])
         if reached:
             raise tightest(reached).reached(f"{what} was not run.")
 

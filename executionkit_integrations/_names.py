@@ -1,5 +1,6 @@
 """Budget names, and the keys that stores know budgets by."""
 
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 MAX_NAME_LENGTH = 256
@@ -32,6 +33,7 @@ def is_within(key: str, ancestor: str) -> bool:
     return key == ancestor or key.startswith(ancestor + "/")
 
 
+@lru_cache(maxsize=256)
 def storable(text: str) -> str:
     """A model's or a step's name, cut to length and valid as UTF-8."""
     return text[:MAX_NAME_LENGTH].encode(errors="backslashreplace").decode()

@@ -7,10 +7,12 @@ from typing import NamedTuple, Protocol
 
 from ._money import EXACT, to_units
 from ._rates import FEES, TOKEN_RATES, PricingFunction, Rates
+from ._tuples import make
 from ._usage import CallUsage
 
 # Rates are held far finer than amounts, so that a call is rounded once, at the end.
 _FINER = 10**18
+_HALF = _FINER // 2
 _FINE_DIGITS = 30
 
 _FALLS_BACK_TO = {
@@ -104,7 +106,7 @@ class RatePrice:
         if usage.searches:
             fine += price._fees.get("per_search", 0) * usage.searches
             price._note_missing("per_search", "web searches", "nothing", warnings)
-        return Priced(_round(fine), not self._stated, tuple(warnings))
+        return make(Priced, (_round(fine), not self._stated, tuple(warnings)))
 
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
         fine = input_tokens * self._dearest_input + output_tokens * self._dearest_output
@@ -185,4 +187,4 @@ class FunctionPrice:
 
 def _round(fine: int | Fraction) -> int:
     """To the nearest amount. Something never becomes nothing."""
-    return (fine + _FINER // 2) // _FINER or (1 if fine else 0)
+    return (fine + _HALF) // _FINER or (1 if fine else 0)

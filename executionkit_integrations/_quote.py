@@ -5,6 +5,7 @@ from ._estimate import HIDDEN_PROMPT_TOKENS
 from ._meter import Meter
 from ._pricing import NoPriceError, Priced
 from ._request import Request
+from ._tuples import make
 from ._usage import CallUsage, Tally
 
 
@@ -62,9 +63,12 @@ class Quote:
         """What to book, the key of the rate used, and what to warn about."""
         asked, embedding = self.request.model, self.request.embedding
         priced, key = None, None
-        # A pricing function may know the name asked for and not the one in the reply.
-        for model in (served, asked) if served and served != asked else (asked,):
-            if price := self.meter.prices.find(asked, model, embedding):
+        offers = [(asked, self.price)]
+        if served and served != asked:
+            # A pricing function may know the name asked for and not the one in the reply.
+            offers.insert(0, (served, self.meter.prices.find(asked, served, embedding)))
+        for model, price in offers:
+            if price:
                 try:
                     priced, key = price.cost(model, usage), price.key
                     break
@@ -77,7 +81,7 @@ class Quote:
         cost, exact, warnings = priced
         guessed = cost if estimated or not exact else 0
         counts = (cost, guessed, *usage[:6], 0 if embedding else 1, 1, 0 if cost else unpriced)
-        return Tally._make(counts), key, warnings
+        return make(Tally, counts), key, warnings
 
     def _without_price(self, usage: CallUsage, model: str) -> Priced:
         if self.request.embedding:

@@ -1,9 +1,9 @@
 """One call's holds in all its budgets: taken all or none."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import add
 from typing import NamedTuple
 
 from ._errors import StoreUnavailableError
@@ -13,20 +13,21 @@ from ._names import storable
 from ._periods import Slot
 from ._quote import Quote
 from ._request import Request
-from ._route import Booking, Leg, Reading, Route, new_id
+from ._route import Booking, Caps, Guard, Leg, Reading, Route, new_id
+from ._tuples import make
 from ._usage import CallUsage
-from .stores._base import Entry, Hold
+from .stores._base import Balance, Entry, Hold, Limit
 
 STALL_SECONDS = 3.0  # A stream that is silent for this long may have lost its reader.
 
 
 class Part(NamedTuple):
-    """The hold in one leg."""
+    """The hold in one leg, and the balances that it found under the leg's caps."""
 
     leg: Leg
-    slot: Slot
+    caps: Caps
     hold_id: str
-    readings: list[Reading]
+    balances: Sequence[Balance]
 
 
 class Shortfall(NamedTuple):
@@ -42,33 +43,30 @@ class Shortfall(NamedTuple):
 class Reservation:
     """The part of a call that is about holding money. `Admission` decides when to take it."""
 
-    def __init__(self, request: Request, meters: Sequence[Meter]) -> None:
-        self.parts: list[Part] = []
-        self.thread = threading.get_ident()
-        self.task: object = None
-        self.progress_at = time.monotonic()
-        self.chunks = 0
-        self.running_output = 0  # The tokens streamed, when last counted.
-        # An adapter that can tell whether a stream's reader has stopped sets this.
-        self.is_reader_away: Callable[[], bool] | None = None
-        self.worst: list[int] = []
-        self.amounts: list[int] = []
-        self.place_in_batch = 0
-        self.is_claimed_for = False
-        if batch := request.batch:
-            self.place_in_batch = batch.started
-            batch.started += 1
-        self._plan(request, meters)
+    thread = 0
+    task: object = None
+    progress_at = 0.0
+    chunks = 0
+    running_output = 0  # The tokens streamed, when last counted.
+    # An adapter that can tell whether a stream's reader has stopped sets this.
+    is_reader_away: Callable[[], bool] | None = None
+    parts: Sequence[Part] = ()
+    worst: Sequence[int] = ()  # By payer.
+    amounts: Sequence[int] = ()  # The same, with what is claimed for the rest of a batch.
+    place_in_batch = 0
+    is_claimed_for = False
+    is_lowered = False
 
     def _plan(self, request: Request, meters: Sequence[Meter]) -> None:
         self.request = request
         self.meters = meters
-        self.route = meters[0].route if len(meters) == 1 else Route(meters)
-        self.quotes = [Quote(meter, request) for meter in meters]
+        if len(meters) == 1:
+            self.route, self.quotes = meters[0].route, [Quote(meters[0], request)]
+        else:
+            self.route, self.quotes = Route(meters), [Quote(each, request) for each in meters]
         self.replies = meters[-1].budget.tree.replies
         # The limit that the reservation covers. If `is_lowered`, the adapter must send it.
         self.output_limit = request.output_limit or self.replies.assumed_limit(request.model)
-        self.is_lowered = False
 
     def expected_usage(self, quote: Quote) -> CallUsage:
         output = min(self.replies.mean(self.request.model), self.output_limit)
@@ -88,13 +86,11 @@ class Reservation:
             idle: Open calls that cannot finish while this one waits.
             skip: Leave out stores that may be left out when they are down.
         """
-        paying = self.route.paying
-        self.worst = self.amounts = [
-            quote.worst_case(self.output_limit) if index in paying else 0
-            for index, quote in enumerate(self.quotes)
-        ]
+        self.worst = self.amounts = worst = [0] * len(self.quotes)
+        for payer in self.route.paying:
+            worst[payer] = self.quotes[payer].worst_case(self.output_limit)
         if claims:
-            self.amounts = [worst + claim for worst, claim in zip(self.worst, claims, strict=True)]
+            self.amounts = list(map(add, worst, claims))
         self.progress_at = time.monotonic()
         try:
             for leg in self.route.legs:
@@ -107,7 +103,7 @@ class Reservation:
         return []
 
     def drop(self) -> None:
-        parts, self.parts = self.parts, []
+        parts, self.parts = self.parts, ()
         for part in parts:
             part.leg.release(part.hold_id)
 
@@ -117,8 +113,9 @@ class Reservation:
         return self.is_reader_away() if self.is_reader_away else self.chunks > 0
 
     def share(self, store: str, budget: str, period: str, in_full: bool) -> tuple[int, int]:
-        for leg, slot, _, _ in self.parts:
-            if leg.ledger.identity == store and budget in leg.payer_of and period in slot.periods:
+        for leg, caps, _, _ in self.parts:
+            is_there = leg.ledger.identity == store and budget in leg.payer_of
+            if is_there and period in caps.slot.periods:
                 payer = leg.payer_of[budget]
                 worst = self.worst[payer]
                 counts_as = worst if in_full else min(worst, self.expected_cost(payer))
@@ -126,51 +123,55 @@ class Reservation:
         return 0, 0
 
     def _take_leg(self, leg: Leg, idle: Sequence[OpenCall], skip: bool) -> list[Shortfall]:
-        ledger = leg.ledger
-        slot = leg.tree.calendar.now()
+        ledger, caps = leg.ledger, leg.caps()
         may_skip = ledger.is_shared and leg.tree.allows_when_down
-        if may_skip and (skip or ledger.is_down(leg.root)):
-            self.parts.append(Part(leg, slot, new_id(), []))
-            return []
-        amounts = self.amounts
-        limits, terms = [], []
-        for guard in leg.guards:
-            if (cap := guard.cap()) is None:
-                continue
-            key, period = guard.budget.account(slot)
-            payer = leg.payer_of[key]
-            is_strict = self.meters[guard.payer].is_strict
-            # "Less than the cap" is "room for the smallest amount".
-            need = (amounts[payer] or 1) if is_strict else amounts[payer] - self.worst[payer] + 1
-            idle_held = excess = 0
-            for call in idle:
-                held, counts_as = call.share(ledger.identity, key, period, is_strict)
-                idle_held += held
-                excess += held - counts_as
-            limits.append((key, period, cap + excess - need))
-            terms.append((guard, cap, need, excess, idle_held))
-        by_budget = [(key, amounts[payer]) for key, payer in leg.payer_of.items()]
-        hold = Hold(new_id(), slot, by_budget, partial(self._estimate, leg, slot))
-        try:
-            if self.is_claimed_for:
-                limits = [(key, period, _NO_CEILING) for key, period, _ in limits]
-            taken, balances = ledger.reserve(leg.root, hold, limits, self)
-        except StoreUnavailableError:
-            if not may_skip:
-                raise
-            return self._take_leg(leg, idle, skip=True)
-        readings = [
-            Reading(term[0], slot, term[1], *balance)
-            for term, balance in zip(terms, balances, strict=True)
-        ]
-        if taken:
-            self.parts.append(Part(leg, slot, hold.id, readings))
-            return []
-        return [
-            Shortfall(reading, leg, need, room, reading.reserved - idle_held)
-            for reading, (_, cap, need, excess, idle_held) in zip(readings, terms, strict=True)
-            if (room := cap + excess - reading.spent - reading.reserved) < need
-        ]
+        hold_id = new_id()
+        balances: Sequence[Balance] = ()
+        if not (may_skip and (skip or ledger.is_down(leg.root))):
+            limits = caps.limits
+            if idle or self.request.batch or self.route.is_strict:
+                limits = self._limits(leg, caps, idle)
+            estimate = partial(self._estimate, leg, caps.slot)
+            hold = make(Hold, (hold_id, caps.slot, leg.by_budget(self.amounts), estimate))
+            try:
+                taken, balances = ledger.reserve(leg.root, hold, limits, self)
+            except StoreUnavailableError:
+                if not may_skip:
+                    raise
+                return self._take_leg(leg, idle, skip=True)
+            if not taken:
+                return self._shortfalls(leg, caps.readings(balances), limits, idle)
+        self.parts = (*self.parts, make(Part, (leg, caps, hold_id, balances)))
+        return []
+
+    def _limits(self, leg: Leg, caps: Caps, idle: Sequence[OpenCall]) -> list[Limit]:
+        limits = []
+        for (guard, cap), account in zip(caps.each, caps.accounts, strict=True):
+            shares = [call.share(leg.ledger.identity, *account, guard.is_strict) for call in idle]
+            excess = sum(held - counts_as for held, counts_as in shares)
+            ceiling = _NO_CEILING if self.is_claimed_for else cap + excess - self._need(leg, guard)
+            limits.append((*account, ceiling))
+        return limits
+
+    def _need(self, leg: Leg, guard: Guard) -> int:
+        """Being under the cap is having room for the smallest amount."""
+        payer = leg.payer_of[guard.budget.key]
+        if guard.is_strict:
+            return self.amounts[payer] or 1
+        return self.amounts[payer] - self.worst[payer] + 1
+
+    def _shortfalls(
+        self, leg: Leg, readings: list[Reading], limits: list[Limit], idle: Sequence[OpenCall]
+    ) -> list[Shortfall]:
+        shortfalls = []
+        for reading, (key, period, ceiling) in zip(readings, limits, strict=True):
+            if (spare := ceiling - reading.spent - reading.reserved) < 0:
+                need = self._need(leg, reading.guard)
+                held = sum(call.share(leg.ledger.identity, key, period, True)[0] for call in idle)
+                shortfalls.append(
+                    Shortfall(reading, leg, need, spare + need, reading.reserved - held)
+                )
+        return shortfalls
 
     def _estimate(self, leg: Leg, slot: Slot) -> Entry:
         tallies = [quote.tally(self.expected_usage(quote), "", True)[0] for quote in self.quotes]

@@ -4,15 +4,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from ._budget import Budget
+from ._budget import Budget, caps_edition
 from ._errors import BudgetExceededError
 from ._ledger import Ledger, Settlement, T, process
 from ._listeners import call_each, listening_to
 from ._money import format_amount, to_decimal, to_float
 from ._periods import Slot
 from ._records import CallRecord
+from ._tuples import make
 from ._usage import Tally
-from .stores._base import Entry
+from .stores._base import Account, Entry, Limit
 
 _serial = itertools.count()
 
@@ -26,6 +27,7 @@ class Payer(Protocol):
 
     budget: Budget
     ceiling: int | None  # A cap of its own on that budget.
+    is_strict: bool
 
 
 class Guard(NamedTuple):
@@ -34,6 +36,7 @@ class Guard(NamedTuple):
     budget: Budget
     payer: int  # Its place among the route's payers.
     limited_by: Payer | None
+    is_strict: bool  # Whether a call's whole worst case must fit.
 
     def cap(self) -> int | None:
         cap = self.budget.cap
@@ -86,6 +89,31 @@ class Booking(NamedTuple):
     estimated: bool
 
 
+class Caps:
+    """The caps on one leg, for as long as the hour and the caps stay the same."""
+
+    __slots__ = ("accounts", "each", "edition", "limits", "lowest", "slot")
+
+    def __init__(self, guards: Sequence[Guard], slot: Slot) -> None:
+        self.edition = caps_edition.mark
+        self.slot = slot
+        self.each = [(guard, cap) for guard in guards if (cap := guard.cap()) is not None]
+        self.lowest = min([cap for _, cap in self.each], default=0)
+        self.accounts = [guard.budget.account(slot) for guard, _ in self.each]
+        # That something is left under each: all that the first two modes ask of a call.
+        self.limits: list[Limit] = [
+            (*guard.budget.account(slot), cap - 1) for guard, cap in self.each
+        ]
+
+    def readings(self, balances: Sequence[Sequence[int]]) -> list[Reading]:
+        pairs = zip(self.each, balances, strict=False)
+        return [Reading(guard, self.slot, cap, *balance) for (guard, cap), balance in pairs]
+
+    def reached(self, spent: Sequence[int]) -> list[Reading]:
+        readings = self.readings([(total,) for total in spent])
+        return [reading for reading in readings if reading.spent >= reading.cap]
+
+
 class Leg:
     """The route's budgets in one tree of one store. They change together, atomically."""
 
@@ -96,18 +124,28 @@ class Leg:
         self.payer_of: dict[str, int] = {}  # By budget key: whose rates it is charged at.
         self.guards: list[Guard] = []
         self.hourly = False
+        self._caps: Caps | None = None
+
+    def caps(self) -> Caps:
+        caps, slot = self._caps, self.tree.calendar.now()
+        if caps is None or caps.slot is not slot or caps.edition is not caps_edition.mark:
+            caps = self._caps = Caps(self.guards, slot)
+        return caps
+
+    def by_budget(self, by_payer: Sequence[T]) -> list[tuple[str, T]]:
+        pairs = []
+        for key, payer in self.payer_of.items():
+            pairs.append((key, by_payer[payer]))
+        return pairs
 
     def entry(self, slot: Slot, booking: Booking) -> Entry:
-        tallies = booking.tallies
-        shared = self.ledger.is_shared
-        return Entry(
-            slot,
-            self.hourly,
-            slot.hour + self.tree.retention_seconds,
-            booking.model,
-            booking.step,
-            [(key, tallies[payer]) for key, payer in self.payer_of.items()],
-            [(b.key, b.label) for b, _, _ in self.guards if b.label] if shared else (),
+        labels: Sequence[object] = ()
+        if self.ledger.is_shared:
+            labels = [(each.key, each.label) for each, *_ in self.guards if each.label]
+        keep_until = slot.hour + self.tree.retention_seconds
+        tallies = self.by_budget(booking.tallies)
+        return make(
+            Entry, (slot, self.hourly, keep_until, booking.model, booking.step, tallies, labels)
         )
 
     def release(self, hold_id: str) -> None:
@@ -116,21 +154,17 @@ class Leg:
     def settle(self, slot: Slot, hold_id: str, booking: Booking) -> list[Reading] | None:
         """Returns the caps that are now reached, or None if the settle will land later."""
         # A cap is judged in the present period, though the cost belongs to the one it began in.
-        now = self.tree.calendar.now()
-        capped = [(guard, cap) for guard in self.guards if (cap := guard.cap()) is not None]
-        watch = [guard.budget.account(now) for guard, _ in capped]
-        then = self._watch_alerts(slot, watch) if self.ledger.listeners is not None else None
+        caps = self.caps()
+        watch, then = caps.accounts, None
+        if self.ledger.listeners is not None:
+            then = self._watch_alerts(slot, watch := list(watch))
         entry = self.entry(slot, booking)
         spent = self.ledger.settle(
-            Settlement(self.root, hold_id, self.payer_of, entry, watch, then)
+            make(Settlement, (self.root, hold_id, self.payer_of, entry, watch, then))
         )
-        if spent is None:
-            return None
-        return [
-            Reading(guard, now, cap, total)
-            for (guard, cap), total in zip(capped, spent, strict=False)
-            if total >= cap
-        ]
+        if spent and max(spent) >= caps.lowest:
+            return caps.reached(spent)
+        return None if spent is None else []
 
     def tell_subscribers(self, booking: Booking) -> None:
         for key, payer in self.payer_of.items():
@@ -150,9 +184,7 @@ class Leg:
                 )
                 call_each(callbacks, record)
 
-    def _watch_alerts(
-        self, slot: Slot, watch: list[tuple[str, str]]
-    ) -> Callable[[list[int]], None]:
+    def _watch_alerts(self, slot: Slot, watch: list[Account]) -> Callable[[list[int]], None]:
         first = len(watch)
         alerting = [
             each for key in self.payer_of for each in listening_to(self.ledger, key) if each.alerts
@@ -183,12 +215,14 @@ class Route:
                 where = (budget.ledger.is_shared, budget.ledger.identity, budget.root)
                 leg = legs.get(where) or legs.setdefault(where, Leg(budget))
                 leg.payer_of[budget.key] = index
-                leg.guards.append(Guard(budget, index, payer if budget is payer.budget else None))
+                limited_by = payer if budget is payer.budget else None
+                leg.guards.append(Guard(budget, index, limited_by, payer.is_strict))
                 leg.hourly |= budget.per == "hour"
         # Memory first, where a refusal costs no round trip.
         self.legs = [legs[where] for where in sorted(legs)]
         self.slowest: Ledger = self.legs[-1].ledger if legs else payers[0].budget.ledger
         self.paying = {payer for leg in self.legs for payer in leg.payer_of.values()}
+        self.is_strict = any(payer.is_strict for payer in payers)
 
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
         return await self.slowest.run(work, undo)

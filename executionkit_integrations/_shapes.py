@@ -5,9 +5,12 @@ there, `a+b` is their sum, and `list[key=value]` picks the items of a list, whos
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ._tuples import make
 from ._usage import CallUsage
 
 
@@ -131,6 +134,7 @@ SHAPES = (
 )
 
 _STANDARD_TIERS = {"default", "standard", "auto", "on_demand", "global", "not_available"}
+_EXTRAS = frozenset(("service_tier", "speed", "inference_geo", "cost", "cost_in_usd_ticks"))
 _LARGEST_COUNT = 10**12
 _XAI_TICKS = -10
 
@@ -152,13 +156,18 @@ def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | N
     if not usage:
         return None
     fields = usage if type(usage) is dict else _fields_of(usage)
-    for markers, total, readers in _COMPILED:
-        for marker in markers:
-            if fields.get(marker) is not None:
-                try:
-                    return _read(fields, total, readers, tier, searches)
-                except (TypeError, ValueError, OverflowError):
-                    return None
+    for marker, total, readers, has_extras in _plans_for(tuple(fields)):
+        if fields[marker] is not None:
+            try:
+                counts = _read_counts(fields, total, readers)
+            except (TypeError, ValueError, OverflowError):
+                return None
+            if not counts[0] and not counts[1]:
+                return None  # Some servers fill in zeros when they do not count.
+            counts[10] = counts[10] or searches
+            if tier or has_extras:
+                return make(CallUsage, (*counts, _tiers(fields, tier), _stated_cost(fields)))
+            return make(CallUsage, (*counts, (), None))
     return None
 
 
@@ -169,31 +178,41 @@ def grounded_searches(grounding: Any, model: str) -> int:
 
 
 _Reader = Callable[[Any], int]
+_Readers = list[tuple[int, str, _Reader | None]]  # A count's place, its path and its reader.
 
 
-def _read(
-    usage: dict[str, Any],
-    total: _Reader | None,
-    readers: list[tuple[int, _Reader]],
-    tier: Any,
-    searches: int,
-) -> CallUsage | None:
+@lru_cache(maxsize=128)
+def _plans_for(keys: tuple[str, ...]) -> list[tuple[str, str, _Readers, bool]]:
+    """The shapes that an object with these keys may have, with the paths that can lead anywhere."""
+    plans = []
+    for shape in SHAPES:
+        readers: _Readers = [
+            (CallUsage._fields.index(name), path, None if path in keys else _compile(path))
+            for name, path in zip(Shape._fields[3:], shape[3:], strict=True)
+            if any(re.split(r"[.[]", each)[0] in keys for each in re.split("[|+]", path))
+        ]
+        total = shape.total if shape.total in keys else ""
+        has_extras = not _EXTRAS.isdisjoint(keys)
+        markers = [marker for marker in shape.marker.split("|") if marker in keys]
+        plans += [(marker, total, readers, has_extras) for marker in markers]
+    return plans
+
+
+def _read_counts(usage: dict[str, Any], total: str, readers: _Readers) -> list[int]:
     counts = [0] * 11
-    for index, reader in readers:
-        counts[index] = reader(usage)
+    for index, path, reader in readers:
+        counts[index] = reader(usage) if reader else _count(usage[path])
     if total:
-        counts[1] = max(counts[1], total(usage) - counts[0])
+        counts[1] = max(counts[1], _count(usage[total]) - counts[0])
     if counts[2] + counts[3] > counts[0]:
         counts[0] += counts[2] + counts[3]  # So this server counts the cache apart.
-    if not counts[0] and not counts[1]:
-        return None  # Some servers fill in zeros when they do not count.
-    counts[10] = counts[10] or searches
-    tiers: tuple[str, ...] = ()
-    if tier or "service_tier" in usage or "speed" in usage or "inference_geo" in usage:
-        named = (tier or usage.get("service_tier"), usage.get("speed"), usage.get("inference_geo"))
-        names = (_plain(name).lower() for name in named if isinstance(name, str) and name)
-        tiers = tuple(name for name in names if name not in _STANDARD_TIERS)
-    return CallUsage._make((*counts, tiers, _stated_cost(usage)))
+    return counts
+
+
+def _tiers(usage: dict[str, Any], tier: Any) -> tuple[str, ...]:
+    named = (tier or usage.get("service_tier"), usage.get("speed"), usage.get("inference_geo"))
+    names = (_plain(name).lower() for name in named if isinstance(name, str) and name)
+    return tuple(name for name in names if name not in _STANDARD_TIERS)
 
 
 def _stated_cost(usage: dict[str, Any]) -> float | str | None:
@@ -223,9 +242,7 @@ def _plain(value: Any) -> Any:
 
 
 def _count(value: Any) -> int:
-    if value is None:
-        return 0
-    count = int(value)
+    count = value if type(value) is int else int(value or 0)
     if not 0 <= count <= _LARGEST_COUNT:
         raise ValueError(count)
     return count
@@ -249,17 +266,3 @@ def _compile(path: str) -> _Reader:
     return lambda source: sum(
         inner(item) for item in part(source, name) or () if _plain(part(item, key)) == wanted
     )
-
-
-_COMPILED = [
-    (
-        shape.marker.split("|"),
-        _compile(shape.total) if shape.total else None,
-        [
-            (CallUsage._fields.index(name), _compile(getattr(shape, name)))
-            for name in Shape._fields[3:]
-            if getattr(shape, name)
-        ],
-    )
-    for shape in SHAPES
-]

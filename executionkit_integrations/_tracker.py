@@ -272,6 +272,7 @@ class _Charger:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.ceiling: int | None = None
+        self.is_strict = False
 
 
 def _cap(max_cost: object) -> int | None:

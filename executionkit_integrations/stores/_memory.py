@@ -6,6 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import lshift
 
 from .._names import is_within
 from .._periods import ALL_TIME, KINDS, Per, Slot, slot_of
@@ -26,21 +27,20 @@ from ._expiry import DROPS_AT_ONCE, Span, drop_time
 
 _RECENT_IDS = 1024
 
-# A tally is kept as one integer with a field of bits for each count. Every call adds it to
-# five periods and a row, and this makes each of those a single addition.
+# A tally is kept as one integer with a field of bits for each count. This makes adding a
+# call to a total or a row a single addition.
 _BITS = 100
 _FIELD = (1 << _BITS) - 1
+_SHIFTS = tuple(range(0, _BITS * len(Tally._fields), _BITS))
 
 
 def _pack(tally: Tally) -> int:
-    packed = 0
-    for count in reversed(tally):
-        packed = packed << _BITS | count
+    packed: int = sum(map(lshift, tally, _SHIFTS))
     return packed
 
 
 def _unpack(packed: int) -> Tally:
-    return Tally(*(packed >> _BITS * index & _FIELD for index in range(len(Tally._fields))))
+    return Tally(*(packed >> shift & _FIELD for shift in _SHIFTS))
 
 
 class _Total:
@@ -51,7 +51,7 @@ class _Total:
 
 
 class _Budget:
-    __slots__ = ("claims", "current", "keep_until", "label", "rows", "slot", "totals")
+    __slots__ = ("claims", "keep_until", "label", "latest", "rows", "slot", "totals")
 
     def __init__(self) -> None:
         self.totals: dict[str, _Total] = {}
@@ -60,14 +60,24 @@ class _Budget:
         self.claims: dict[tuple[str, str], str] = {}
         self.label: Label | None = None
         self.slot: Slot | None = None
-        self.current: list[_Total] = []  # The five totals of `slot`.
+        self.latest = _Total()  # What all five periods of `slot` have yet to be given.
+
+    def spread(self) -> dict[str, _Total]:
+        """The totals, brought up to date."""
+        slot, latest = self.slot, self.latest
+        if slot and (latest.packed or latest.reserved):
+            packed, reserved, latest.packed, latest.reserved = latest.packed, latest.reserved, 0, 0
+            for period in slot.periods:
+                self.totals[period].packed += packed
+                self.totals[period].reserved += reserved
+        return self.totals
 
     def drop_old(self, period: str, now: int) -> bool:
         """Drop what has expired of a period. Returns False if an open hold still needs it."""
         if self.keep_until.get(period, math.inf) <= now:
             del self.keep_until[period]
             self.rows = {row: sums for row, sums in self.rows.copy().items() if row[0] != period}
-        if period in self.totals and (drop_time(period) or math.inf) <= now:
+        if period in self.spread() and (drop_time(period) or math.inf) <= now:
             if self.totals[period].reserved:
                 return False
             del self.totals[period]
@@ -102,10 +112,9 @@ class MemoryStore:
             fits = True
             balances = []
             for budget, period, ceiling in limits:
-                total = self._total(budget, period)
-                spent = total.packed & _FIELD
-                balances.append((spent, total.reserved))
-                if spent + total.reserved > ceiling:
+                spent, reserved = balance = self._balance(budget, period)
+                balances.append(balance)
+                if spent + reserved > ceiling:
                     fits = False
             hold_id = hold.id
             if hold_id in self._holds or hold_id in self._ended or hold_id in self._lapsed:
@@ -132,7 +141,10 @@ class MemoryStore:
                     self._take_back(estimate)
                 if entry:
                     self._book(entry)
-            return [self._total(budget, period).packed & _FIELD for budget, period in watch]
+            spent = []
+            for budget, period in watch:
+                spent.append(self._balance(budget, period)[0])
+            return spent
 
     def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
         with self._lock:
@@ -190,6 +202,7 @@ class MemoryStore:
         with self._lock:
             self._lapse_due()
             for state in map(self._budget, self._subtree(budget)):
+                state.spread()
                 for row in [row for row in state.rows.copy() if covers(row[0], row[1])]:
                     packed = state.rows.pop(row)
                     for period in slot_of(row[0], row[1]).periods:
@@ -215,9 +228,17 @@ class MemoryStore:
 
     def _total(self, budget: str, period: str) -> _Total:
         try:
-            return self._budgets[budget].totals[period]
+            return self._budgets[budget].spread()[period]
         except KeyError:
             return _Total()
+
+    def _balance(self, key: str, period: str) -> Balance:
+        budget = self._budgets.get(key)
+        if budget and budget.slot and period in budget.slot.periods:
+            total, latest = budget.totals[period], budget.latest
+            return (total.packed + latest.packed) & _FIELD, total.reserved + latest.reserved
+        total = self._total(key, period)
+        return total.packed & _FIELD, total.reserved
 
     def _turn_to(self, key: str, slot: Slot) -> _Budget:
         """The budget, with this slot's totals as its current ones."""
@@ -228,7 +249,8 @@ class MemoryStore:
                 budget.totals.setdefault(period, _Total())
                 if until := drop_time(period):
                     heapq.heappush(self._expiry, (until, key, period))
-        budget.slot, budget.current = slot, [budget.totals[period] for period in slot.periods]
+        budget.spread()
+        budget.slot = slot
         return budget
 
     def _drop_old(self, now: int) -> None:
@@ -245,9 +267,7 @@ class MemoryStore:
             budget = self._budgets.get(key)
             if budget is None or budget.slot is not slot:
                 budget = self._turn_to(key, slot)
-            amount *= sign
-            for total in budget.current:
-                total.reserved += amount
+            budget.latest.reserved += amount * sign
 
     def _book(self, entry: Entry) -> None:
         slot, hourly, keep_until, model, step, tallies, labels = entry
@@ -262,8 +282,7 @@ class MemoryStore:
             budget = self._budgets.get(key)
             if budget is None or budget.slot is not slot:
                 budget = self._turn_to(key, slot)
-            for total in budget.current:
-                total.packed += packed
+            budget.latest.packed += packed
             budget.rows[row] = budget.rows.get(row, 0) + packed
             if budget.keep_until.get(day, -1) < keep_until:
                 budget.keep_until[day] = keep_until
