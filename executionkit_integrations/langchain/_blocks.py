@@ -1,10 +1,12 @@
 """The handler that stands for a `with` block in LangChain's runs."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 from uuid import UUID
 
 from .._errors import BudgetError
 from .._handler import Block
+from . import _refusals
 from ._events import Listener
 
 
@@ -13,20 +15,27 @@ class BlockListener(Listener):
 
     def __init__(self, block: Block) -> None:
         self._block: Block = block
-        self.open_runs: set[UUID] = set()  # The chains and tools that began inside the block.
+        self._roots: dict[UUID | None, UUID] = {}  # Of the open chains and tools in the block.
 
     @classmethod
     def of(cls, block: Block) -> "BlockListener":
         block.listener = listener = block.listener or cls(block)
         return listener
 
-    def on_chain_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+    def may_swallow(self, run_id: UUID | None) -> bool:
+        """Whether this run stands between an error and a caller that is still waiting."""
+        return run_id in self._roots and self._roots.get(run_id) in self._roots
+
+    def on_chain_start(
+        self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
         for block in self._block.outwards():
-            block.listener.open_runs.add(run_id)
+            roots = block.listener._roots
+            roots[run_id] = roots.get(parent_run_id, run_id)
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         for block in self._block.outwards():
-            block.listener.open_runs.discard(run_id)
+            block.listener._roots.pop(run_id, None)
 
     def on_chain_error(
         self,
@@ -39,17 +48,15 @@ class BlockListener(Listener):
         super().on_chain_error(error, run_id=run_id)
         self.on_chain_end(run_id=run_id)
         if isinstance(error, BudgetError):
-            for block in self._block.outwards():
-                if parent_run_id not in block.listener.open_runs:
-                    block.swallowed = None  # It has reached the caller.
+            _refusals.follow(error, [self._block], parent_run_id)
 
     on_retriever_start = on_chain_start
     on_retriever_end = on_chain_end
     on_retriever_error = on_chain_error
 
-    def _tool_started(self, run_id: UUID, *args: Any) -> None:
-        super()._tool_started(run_id, *args)
-        self.on_chain_start(run_id=run_id)
+    def _tool_started(self, name: str, event: Mapping[str, Any]) -> None:
+        super()._tool_started(name, event)
+        self.on_chain_start(**event)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
         super().on_tool_end(output, run_id=run_id)

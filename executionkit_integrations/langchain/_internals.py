@@ -7,11 +7,20 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FrameType, MethodType
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
+from langchain_core.outputs import Generation, LLMResult
+
+# Older releases fire no event when `ainvoke` is cancelled.
+REPORTS_CANCELS = hasattr(BaseChatModel, "_aend_cancelled_runs")
+
 _CALLBACKS = "langchain_core.callbacks.manager"
 _MODELS = ("langchain_core.language_models.chat_models", "langchain_core.language_models.llms")
+_STARTS = ("on_chat_model_start", "on_llm_start")
+_EVENTS = (*_STARTS, "on_llm_new_token", "on_stream_event", "on_llm_end", "on_llm_error")
 _SENDING = ("_generate", "_agenerate", "_stream", "_astream", "_call", "_acall")
 _MOST_FRAMES_TO_THE_MODEL = 16
 
@@ -38,12 +47,49 @@ def calling_model() -> tuple[Any, dict[str, Any]]:
     return None, {}
 
 
-def is_inside_a_model() -> bool:
-    """In a start callback: whether this call is made by another model's own code."""
-    return any(
-        frame.f_code.co_name in _SENDING and hasattr(type(frame.f_locals.get("self")), "_llm_type")
-        for frame in _stack(None)
-    )
+def calling_manager() -> Any:
+    """In any callback: the callback manager that is calling it, if one is."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_MOST_FRAMES_TO_THE_MODEL):
+        if frame is None:
+            break
+        if frame.f_code.co_name in _EVENTS and frame.f_globals.get("__name__") == _CALLBACKS:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
+def go_ahead_of_rivals(listener: Any) -> bool:
+    """In a start callback: hear the run's later events before handlers that might hide them.
+
+    The list is this run's own. Returns whether it has somebody else's handler that may raise.
+    """
+    handlers = getattr(calling_manager(), "handlers", ())
+    if len(handlers) < 2:
+        return False
+    rivals = [
+        place
+        for place, each in enumerate(handlers)
+        if each.raise_error and not hasattr(each, "_start_chat")
+    ]
+    # The sync dispatcher is going through the list, so only what it has passed may move.
+    ours = next((place for place, each in enumerate(handlers) if each is listener), 0)
+    if rivals and rivals[0] < ours:
+        handlers.insert(rivals[0], handlers.pop(ours))
+    return bool(rivals)
+
+
+def enclosing_model() -> tuple[bool, Any]:
+    """In a start callback: whether another model's code makes this call, and its run manager."""
+    is_inside = False
+    for frame in _stack(None):
+        if frame.f_code.co_name in _SENDING:
+            is_inside |= hasattr(type(frame.f_locals.get("self")), "_llm_type")
+        if is_inside and hasattr(manager := frame.f_locals.get("run_manager"), "run_id"):
+            return True, manager
+        if is_inside and _is_in(frame, *_MODELS) and frame.f_code.co_name not in _SENDING:
+            break
+    return is_inside, None
 
 
 def reader_watch() -> Callable[[], bool]:
@@ -59,23 +105,52 @@ def reader_watch() -> Callable[[], bool]:
     return lambda: True
 
 
-def finished_results(error: BaseException) -> list[Any]:
-    """The replies that sync `generate` already had when a later prompt failed."""
-    frame = error.__traceback__ and error.__traceback__.tb_frame
-    return frame.f_locals.get("results", []) if frame and _is_in(frame, *_MODELS) else []
+def all_results() -> list[Any]:
+    """In an end callback of sync `generate`: the results of all its prompts."""
+    for frame in _stack(_MOST_FRAMES_TO_THE_MODEL):
+        if _is_in(frame, *_MODELS):
+            return list(frame.f_locals.get("flattened_outputs", ()))
+    return []
 
 
-def broken_events(error: BaseException) -> Iterator[tuple[Any, Any]]:
-    """The run ids whose start or end this error cut short; for an end, with the response."""
+def finished_results(error: BaseException) -> list[LLMResult]:
+    """The replies that a `generate` already had when a later prompt failed."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or not _is_in(frames[0], *_MODELS):
+        return []
+    with suppress(Exception):
+        if frames[0].f_code.co_name == "generate":
+            results = frames[0].f_locals["results"]
+            return [
+                LLMResult(generations=[r.generations], llm_output=r.llm_output) for r in results
+            ]
+        # A text model sends its prompts itself: one by one, or OpenAI's in batches.
+        kept = frames[1].f_locals
+        if usage := kept.get("token_usage"):
+            texts = [[Generation(text=choice["text"])] for choice in kept["choices"]]
+            texts = texts[:: getattr(kept["self"], "n", 1)]
+            return LLMResult(generations=texts, llm_output={"token_usage": usage}).flatten()
+        return LLMResult(generations=kept["generations"]).flatten()
+    return []
+
+
+def broken_runs(error: BaseException) -> Iterator[tuple[Any, Any, bool]]:
+    """The runs that this error leaves without an event: id, manager, and whether it was sent."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if _is_in(frame, _CALLBACKS):
-            name = frame.f_code.co_name
-            if name in ("on_chat_model_start", "on_llm_start"):
-                yield frame.f_locals.get("run_id_"), None
-                for manager in frame.f_locals.get("managers", ())[:1]:
-                    yield manager.run_id, None
-            elif name == "on_llm_end":
-                yield frame.f_locals["self"].run_id, frame.f_locals["response"]
+        name = frame.f_code.co_name
+        if name in _STARTS and _is_in(frame, _CALLBACKS):
+            names = frame.f_locals
+            yield names.get("run_id_"), names.get("self"), False
+            for manager in names.get("managers", ())[:1]:
+                yield manager.run_id, manager, False
+        elif name == "agenerate" and not REPORTS_CANCELS and _is_in(frame, _MODELS[0]):
+            for manager in frame.f_locals.get("run_managers", ()):
+                yield manager.run_id, manager, True
+        elif name in ("stream", "astream") and _is_in(frame, _MODELS[0]):
+            # A stream waits for its rate limiter outside the code that reports errors.
+            names = frame.f_locals
+            if (manager := names.get("run_manager")) and "input_messages" not in names:
+                yield manager.run_id, manager, False
 
 
 def forget_description(model: Any) -> None:

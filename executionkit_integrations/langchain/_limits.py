@@ -49,12 +49,12 @@ def copy_for_one_call(
 def look_closer(request: Request) -> tuple[Request, Any]:
     """For "before_limit". Returns the request, and its model if the limit can be lowered."""
     steering = STEERING.get()
-    if request.output_limit and not steering:
-        return request, None
     model, keywords = _internals.calling_model()
     if model is None:
         return request, None
-    request = replace(request, output_limit=request.output_limit or limit_in(vars(model)) or None)
+    # Ollama's start shows no limit, nor a text model's the one that it was called with.
+    limit = max(request.output_limit or 0, limit_in(keywords)) or limit_in(vars(model))
+    request = replace(request, output_limit=limit or None)
     if steering is None or model is not steering.model or limit_in(keywords):
         return request, None
     return replace(request, lowest_limit=_lowest_limit(vars(model) | keywords)), model

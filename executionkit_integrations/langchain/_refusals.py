@@ -19,18 +19,25 @@ def noted(error: _Error, blocks: Iterable[Block], parent_run_id: UUID | None) ->
     """The error to raise in a run with this parent."""
     theirs = recast(error, *_BASES)
     theirs.__suppress_context__ = True
-    for innermost in blocks:
-        for block in innermost.outwards():
-            if block.listener is None or parent_run_id not in block.listener.open_runs:
-                block.swallowed = None  # No LangChain code stands between it and this block.
-            elif block.is_concerned_by(error):
-                block.swallowed = theirs
+    follow(theirs, blocks, parent_run_id)
     return theirs
 
 
+def follow(error: BudgetError, blocks: Iterable[Block], run_id: UUID | None) -> None:
+    """The error is passing into this run."""
+    for innermost in blocks:
+        for block in innermost.outwards():
+            if block.listener is None or not block.listener.may_swallow(run_id):
+                block.swallowed = None  # No LangChain code stands between it and this block.
+            elif block.is_concerned_by(error):
+                block.swallowed = error
+
+
 def keep(error: BudgetError, blocks: Iterable[Block]) -> None:
-    for block in blocks:
-        block.swallowed = error
+    for innermost in blocks:
+        for block in innermost.outwards():
+            if block.is_concerned_by(error):
+                block.swallowed = error
 
 
 def forget(innermost: Block | None) -> None:

@@ -1,0 +1,36 @@
+import logging
+import warnings
+
+import pytest
+
+from executionkit_integrations import CostWarning
+from executionkit_integrations.langchain import _run, _run_ids
+from tests.loopback import Provider, langchain_models, runaway
+
+from .helpers import TOKENS
+
+
+@pytest.fixture
+def provider():
+    """Every call costs 0.1, and one that has tools asks for the first."""
+    with Provider() as provider:
+        provider.reply = runaway(**TOKENS)
+        yield provider
+
+
+@pytest.fixture
+def model(provider):
+    return langchain_models.openai_chat(provider, max_tokens=20, stream_usage=True)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_open_or_estimated_unasked(caplog):
+    caplog.set_level(logging.ERROR, "langchain_core.callbacks.manager")  # It logs each refusal.
+    _run_ids.open_runs.clear()
+    _run.open_prompts.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CostWarning)
+        yield
+    assert [str(each.message) for each in caught if each.category is CostWarning] == []
+    assert not _run_ids.open_runs
+    assert not _run.open_prompts
