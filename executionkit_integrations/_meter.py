@@ -47,6 +47,7 @@ class Meter:
             if not caps.each or (may_skip and leg.ledger.is_down(leg.root)):
                 continue
             try:
+                leg.ledger.flush(leg.root)
                 totals = leg.ledger.store.read(leg.root, caps.accounts)
             except StoreUnavailableError:
                 if may_skip:

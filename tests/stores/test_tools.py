@@ -1,0 +1,27 @@
+import pytest
+from langchain_core.tools import tool
+
+from executionkit_integrations import BudgetExceededError, CostTracker, _shared_ledger
+from executionkit_integrations.langchain import LangChainCostHandler
+from tests.stores.calls import RATES
+from tests.stores.outages import sqlite_locked
+
+
+@tool
+def search() -> str:
+    """Search."""
+    return "found"
+
+
+def test_a_cost_that_has_yet_to_land_refuses_a_tool(tmp_path, monkeypatch):
+    monkeypatch.setattr(_shared_ledger.SharedLedger, "_start_keeper", lambda self: None)
+    path = tmp_path / "spend.db"
+    tracker = CostTracker(max_cost=1, store=f"sqlite:///{path}", store_timeout=1)
+    config = {"callbacks": [LangChainCostHandler(tracker, **RATES)]}
+    tracker.charge(0.5)
+    assert search.invoke({}, config) == "found"
+
+    with sqlite_locked(path):
+        tracker.charge(0.5)
+    with pytest.raises(BudgetExceededError, match="'search' was not run"):
+        search.invoke({}, config)
