@@ -215,11 +215,11 @@ class CostTracker:
             line += f" of {format_amount(budget.cap)}"
             line += f" ({format_share(tally.cost / budget.cap)})" if budget.cap else ""
         line += f" in {tally.calls:,} call{'s' * (tally.calls != 1)}"
-        line += f", {tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
+        line += f", {format_amount(tally.estimated)} of it estimated" if tally.estimated else ""
+        line += f", with {format_amount(reserved)} reserved" if reserved else ""
+        line += f"; {tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
         line += f", {tally.embedding_tokens:,} embedded" if tally.embedding_tokens else ""
-        for amount, what in ((tally.estimated, "estimated"), (reserved, "reserved")):
-            line += f", {format_amount(amount)} {what}" if amount else ""
-        line += f", {tally.unpriced_tokens:,} tokens unpriced" if tally.unpriced_tokens else ""
+        line += f", {tally.unpriced_tokens:,} unpriced" if tally.unpriced_tokens else ""
         resets_at = budget.resets_at(slot)
         return line + (f"; renews {resets_at.isoformat(' ', 'minutes')}" if resets_at else "")
 

@@ -142,7 +142,7 @@ def test_chat_rates_never_price_embeddings(options):
     handler = metered(**options)
     with pytest.warns(CostWarning, match="embedding_rate"):
         spend(handler, usage=CallUsage(embedding_tokens=50), embedding=True)
-    assert "50 tokens unpriced" in str(handler.tracker)
+    assert "50 unpriced" in str(handler.tracker)
     assert handler.tracker.total_cost == 0
     with pytest.raises(UnknownModelError, match="embedding_rate"):
         started(metered(stop="before_limit", **options), embedding=True)

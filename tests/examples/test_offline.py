@@ -41,7 +41,7 @@ def test_the_quickstart_prints_cleanly_in_a_process_of_its_own(tmp_path):
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("This is a scripted model")
     assert re.findall(r"The (\S+) agent was stopped", run.stdout) == ["langchain", "llama-index"]
-    assert run.stdout.endswith("spent 0.11295 in 21 calls, 33,450 tokens in, 840 out\n")
+    assert run.stdout.endswith("spent 0.11295 in 21 calls; 33,450 tokens in, 840 out\n")
     assert list(tmp_path.iterdir()) == []
 
 

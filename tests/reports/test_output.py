@@ -133,13 +133,18 @@ def test_a_tracker_prints_as_one_line(store_url, make_company):
     running = started(metered(company))
     line = str(company)
     running.release()
-    assert line.startswith("Budget 'acme': spent 1.50 of 10.00 (15%) in 5 calls, 1,5")
-    assert line.endswith("1,000 out, 0.20 estimated, 0.10 reserved; renews 2031-04-01 00:00+00:00")
+    money, tokens, period = line.split("; ")
+    assert money == (
+        "Budget 'acme': spent 1.50 of 10.00 (15%) in 5 calls, 0.20 of it estimated, "
+        "with 0.10 reserved"
+    )
+    assert tokens == f"{company.usage.input_tokens:,} tokens in, 1,000 out"
+    assert period == "renews 2031-04-01 00:00+00:00"
 
 
 def test_a_tracker_prints_tiny_costs_and_odd_names():
     tracker = CostTracker(name="a\nb", max_cost=1)
     spend(metered(tracker, input_rate=3e-9, output_rate=0))
     assert str(tracker) == (
-        r"Budget 'a\nb': spent 0.00000003 of 1.00 (<1%) in 1 call, 10 tokens in, 100 out"
+        r"Budget 'a\nb': spent 0.00000003 of 1.00 (<1%) in 1 call; 10 tokens in, 100 out"
     )
