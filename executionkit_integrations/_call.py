@@ -62,9 +62,13 @@ class Call(Reservation):
         if place := admission.first_attempt(self._keeps_place):
             admission.wait(place)
 
-    async def astart(self) -> None:
-        """As `start`, without blocking the loop. A cancelled wait leaves nothing behind."""
-        self.thread, self.task = threading.get_ident(), asyncio.current_task()
+    async def astart(self, task: object = None) -> None:
+        """As `start`, without blocking the loop. A cancelled wait leaves nothing behind.
+
+        Args:
+            task: The task that the call belongs to, if not the one that starts it.
+        """
+        self.thread, self.task = threading.get_ident(), task or asyncio.current_task()
         if not self._walks_in():
             await Admission(self, may_block=True).arrive(self._keeps_place)
 
