@@ -1,16 +1,10 @@
 """The LangChain model that the examples call: your endpoint's, or a scripted one."""
 
-import logging
 from uuid import uuid4
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, ToolCall
 from langchain_core.outputs import ChatGeneration, ChatResult
-
-# LangChain logs whatever a handler raises. The examples catch their refusals, and report them.
-logging.getLogger("langchain_core.callbacks.manager").addFilter(
-    lambda record: "BudgetExceededError" not in record.getMessage()
-)
 
 
 def chat_model(options, name=None):

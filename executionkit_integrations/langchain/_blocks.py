@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 from uuid import UUID
 
+from langchain_core.runnables.config import var_child_runnable_config
+
 from .._errors import BudgetError
 from .._handler import Block
+from .._shapes import part
 from . import _refusals
 from ._events import Listener
 
@@ -24,14 +27,20 @@ class BlockListener(Listener):
 
     def may_swallow(self, run_id: UUID | None) -> bool:
         """Whether this run stands between an error and a caller that is still waiting."""
-        return run_id in self._roots and self._roots.get(run_id) in self._roots
+        return self._root_of(run_id) in self._roots
+
+    def _root_of(self, parent_id: UUID | None) -> UUID | None:
+        """`with_fallbacks` is missing from its children's parents, but they run in its context."""
+        if root := self._roots.get(parent_id):
+            return root
+        manager = part(var_child_runnable_config.get(), "callbacks")
+        return self._roots.get(part(manager, "parent_run_id"))
 
     def on_chain_start(
         self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
         for block in self._block.outwards():
-            roots = block.listener._roots
-            roots[run_id] = roots.get(parent_run_id, run_id)
+            block.listener._roots[run_id] = block.listener._root_of(parent_run_id) or run_id
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         for block in self._block.outwards():

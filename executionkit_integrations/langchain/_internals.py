@@ -17,7 +17,7 @@ from langchain_core.outputs import Generation, LLMResult
 # Older releases fire no event when `ainvoke` is cancelled.
 REPORTS_CANCELS = hasattr(BaseChatModel, "_aend_cancelled_runs")
 
-_CALLBACKS = "langchain_core.callbacks.manager"
+CALLBACKS = "langchain_core.callbacks.manager"
 _MODELS = ("langchain_core.language_models.chat_models", "langchain_core.language_models.llms")
 _STARTS = ("on_chat_model_start", "on_llm_start")
 _EVENTS = (*_STARTS, "on_llm_new_token", "on_stream_event", "on_llm_end", "on_llm_error")
@@ -33,17 +33,20 @@ def sync_or_async(plain: Callable[..., Any], awaited: Callable[..., Any]) -> Any
 
     def choose(listener: object) -> Any:
         reader = sys._getframe(1)
-        is_awaited = reader.f_code.co_flags & inspect.CO_COROUTINE and _is_in(reader, _CALLBACKS)
+        is_awaited = reader.f_code.co_flags & inspect.CO_COROUTINE and _is_in(reader, CALLBACKS)
         return MethodType(awaited if is_awaited else plain, listener)
 
     return property(choose)
 
 
 def calling_model() -> tuple[Any, dict[str, Any]]:
-    """In a start callback: the model, and the keywords that it was called with."""
+    """In a start callback: the model, and the keywords that it was called with.
+
+    A text model's `agenerate` starts its runs in other tasks, so there it cannot be seen.
+    """
     for frame in _stack(_MOST_FRAMES_TO_THE_MODEL):
-        if _is_in(frame, *_MODELS):
-            return frame.f_locals.get("self"), frame.f_locals.get("kwargs", {})
+        if _is_in(frame, *_MODELS) and "kwargs" in (names := frame.f_locals):
+            return names.get("self"), names["kwargs"]
     return None, {}
 
 
@@ -53,7 +56,7 @@ def calling_manager() -> Any:
     for _ in range(_MOST_FRAMES_TO_THE_MODEL):
         if frame is None:
             break
-        if frame.f_code.co_name in _EVENTS and frame.f_globals.get("__name__") == _CALLBACKS:
+        if frame.f_code.co_name in _EVENTS and frame.f_globals.get("__name__") == CALLBACKS:
             return frame.f_locals.get("self")
         frame = frame.f_back
     return None
@@ -64,7 +67,7 @@ def go_ahead_of_rivals(listener: Any) -> bool:
 
     The list is this run's own. Returns whether it has somebody else's handler that may raise.
     """
-    handlers = getattr(calling_manager(), "handlers", ())
+    handlers: list[Any] = getattr(calling_manager(), "handlers", [])
     if len(handlers) < 2:
         return False
     rivals = [
@@ -138,7 +141,7 @@ def broken_runs(error: BaseException) -> Iterator[tuple[Any, Any, bool]]:
     """The runs that this error leaves without an event: id, manager, and whether it was sent."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name = frame.f_code.co_name
-        if name in _STARTS and _is_in(frame, _CALLBACKS):
+        if name in _STARTS and _is_in(frame, CALLBACKS):
             names = frame.f_locals
             yield names.get("run_id_"), names.get("self"), False
             for manager in names.get("managers", ())[:1]:
@@ -151,6 +154,14 @@ def broken_runs(error: BaseException) -> Iterator[tuple[Any, Any, bool]]:
             names = frame.f_locals
             if (manager := names.get("run_manager")) and "input_messages" not in names:
                 yield manager.run_id, manager, False
+
+
+def error_of_our_callback() -> BaseException | None:
+    """While LangChain logs that a callback failed: its error, if the callback is ours."""
+    _, error, trace = sys.exc_info()
+    callback = trace and trace.tb_next
+    is_ours = callback and callback.tb_frame.f_globals.get("__package__") == __package__
+    return error if is_ours else None
 
 
 def forget_description(model: Any) -> None:

@@ -33,13 +33,6 @@ def follow(error: BudgetError, blocks: Iterable[Block], run_id: UUID | None) -> 
                 block.swallowed = error
 
 
-def keep(error: BudgetError, blocks: Iterable[Block]) -> None:
-    for innermost in blocks:
-        for block in innermost.outwards():
-            if block.is_concerned_by(error):
-                block.swallowed = error
-
-
 def forget(innermost: Block | None) -> None:
     for block in innermost.outwards() if innermost else ():
         block.swallowed = None

@@ -7,31 +7,16 @@ from typing import Any
 from .._call import Call
 from .._errors import BudgetError, BudgetExceededError
 from .._meter import Meter
-from .._request import Batch, Request
+from .._request import Request
 from .._usage import CallUsage
 from . import _internals, _limits, _refusals, _reply
+from ._prompts import Prompts
 from ._run_ids import open_runs, remember
 from ._scope import BLOCK, blocks_for, meters_for
 
 
 class VanishedRun(Exception):
     """LangChain dropped a run with neither an end nor an error."""
-
-
-class Prompts:
-    """The runs of one `generate`. LangChain starts them all before it sends any."""
-
-    def __init__(self, size: int, is_sent_in_turn: bool) -> None:
-        self.batch = Batch(size)
-        self.is_sent_in_turn = is_sent_in_turn
-        self.runs: list[Run] = []
-        self.open = 0
-        self.counted_by: set[Meter] = set()  # The meters that have had a reply's usage.
-        self.reached: BudgetExceededError | None = None
-
-
-# By the identity of their `invocation_params`, which is all that the runs have in common.
-open_prompts: dict[int, Prompts] = {}
 
 
 class Run:
@@ -187,7 +172,6 @@ class Run:
             reached = prompts.reached = prompts.reached or reached
             if prompts.open:
                 return None
-            open_prompts.pop(id(self.options), None)
         return None if self.is_quiet else reached
 
     def _meters(self) -> Sequence[Meter]:

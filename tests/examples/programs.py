@@ -30,10 +30,6 @@ def run_example(name, *arguments):
         patch.syspath_prepend(EXAMPLES)
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
         patch.setattr(logging.root, "handlers", [log])
-        # The examples filter this logger when they import their model.
-        manager = logging.getLogger("langchain_core.callbacks.manager")
-        patch.setattr(manager, "filters", list(manager.filters))
-        patch.delitem(sys.modules, "_langchain_model", raising=False)
         names = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     stderr.writelines(f"{w.message}\n" for w in caught if issubclass(w.category, UserWarning))
     return SimpleNamespace(**names, stdout=stdout.getvalue(), stderr=stderr.getvalue())

@@ -1,10 +1,9 @@
-import logging
 import warnings
 
 import pytest
 
 from executionkit_integrations import CostWarning
-from executionkit_integrations.langchain import _run, _run_ids
+from executionkit_integrations.langchain import _run_ids
 from tests.loopback import Provider, langchain_models, runaway
 
 from .helpers import TOKENS
@@ -24,13 +23,10 @@ def model(provider):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_open_or_estimated_unasked(caplog):
-    caplog.set_level(logging.ERROR, "langchain_core.callbacks.manager")  # It logs each refusal.
+def nothing_is_left_open_or_estimated_unasked():
     _run_ids.open_runs.clear()
-    _run.open_prompts.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CostWarning)
         yield
     assert [str(each.message) for each in caught if each.category is CostWarning] == []
     assert not _run_ids.open_runs
-    assert not _run.open_prompts

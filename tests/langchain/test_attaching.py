@@ -209,9 +209,9 @@ def test_a_pickled_handler_counts_in_its_stored_budget(provider, model, sqlite_u
 
 @pytest.mark.parametrize("mode", BOTH)
 def test_a_call_is_reported_under_its_agent_tool_or_node(provider, model, mode):
-    def only_asks(name, **options):
+    def only_asks(tool_name, **options):
         helper = make_agent(model, tools=[make_tool(return_direct=True)], **options)
-        return make_tool(lambda: str(helper.invoke(QUESTION)), name, return_direct=True)
+        return make_tool(lambda: str(helper.invoke(QUESTION)), tool_name, return_direct=True)
 
     handler, records = make_handler(), []
     handler.tracker.subscribe(records.append)

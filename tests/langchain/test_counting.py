@@ -1,6 +1,7 @@
 """Calls that are easy to count twice, or not at all."""
 
 import asyncio
+import uuid
 
 import pytest
 from langchain_core.caches import InMemoryCache
@@ -8,7 +9,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from executionkit_integrations import BudgetExceededError, Rates
+from executionkit_integrations import BudgetExceededError, CostTracker, Rates
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import langchain_models
 
@@ -122,6 +123,20 @@ def test_a_batch_that_does_not_fit_is_refused_whole(provider, method, stop, fact
         generate(method, model, "abcdefgh", handler, make_handler())
     assert not provider.requests
     assert totals(handler) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("factory", ["openai_chat", "openai_completions"])
+async def test_async_batches_wait_for_each_other_and_not_for_themselves(
+    provider, factory, store_url
+):
+    model = getattr(langchain_models, factory)(provider, max_tokens=1000)
+    inputs = prompts(*"abc") if factory == "openai_chat" else list("abc")
+    tracker = CostTracker(name=uuid.uuid4().hex, store=store_url, max_cost=5)
+    handlers = [make_handler(tracker, max_wait=10), make_handler()]
+    await asyncio.gather(*(model.agenerate(inputs, callbacks=handlers) for _ in range(3)))
+    for handler in handlers:
+        assert_exact(handler, provider, calls=9 if factory == "openai_chat" else 3)
+    tracker.close()
 
 
 @either_generate

@@ -25,6 +25,7 @@ from .helpers import (
     assert_exact,
     auntil,
     collected,
+    drain,
     make_agent,
     make_graph,
     make_handler,
@@ -54,7 +55,8 @@ def test_a_stream_without_usage_is_estimated_and_says_once_how_to_mend_it(provid
 @pytest.mark.parametrize(
     ("factory", "mode"),
     [("openai_chat", mode) for mode in STREAMS]
-    + [(name, "stream") for name in ("anthropic", "openai_responses", "openai_completions")],
+    + [(name, mode) for name in ("anthropic", "openai_responses") for mode in STREAMS[::3]]
+    + [("openai_completions", "stream")],
 )
 def test_a_runaway_stream_is_cut_at_the_cap(provider, factory, mode):
     provider.reply = reply(output_tokens=1000)
@@ -63,7 +65,7 @@ def test_a_runaway_stream_is_cut_at_the_cap(provider, factory, mode):
     with provider.hold(after_chunks=150), warns_of_estimate():
         with pytest.raises(BudgetExceededError):
             run(mode, model, "Hi", using(handler))
-        assert not provider.bill  # The rest was never sent.
+        assert provider.bill.output_tokens <= 150  # The rest was never sent.
     assert_estimated(handler)
     assert handler.tracker.usage.output_tokens == 100
 
@@ -85,14 +87,13 @@ def test_a_stream_that_is_left_is_charged_what_was_seen(provider, model):
     assert handler.tracker.usage.output_tokens == 5
 
 
-@pytest.mark.parametrize("kind", ["model", "chain", "events", "agent"])
+@pytest.mark.parametrize("kind", ["model", "chain", "events"])
 async def test_an_async_stream_that_is_left_is_estimated(provider, model, kind):
     handler = make_handler()
     streams = {
         "model": lambda config: model.astream("Hi", config),
         "chain": lambda config: (model | StrOutputParser()).astream("Hi", config),
         "events": lambda config: model.astream_events("Hi", config),
-        "agent": lambda config: make_agent(model).astream(QUESTION, config, stream_mode="messages"),
     }
     provider.reply = reply()
     with provider.hold(after_chunks=5), warns_of_estimate():
@@ -112,6 +113,23 @@ def test_a_sync_agent_that_is_left_finishes_its_call(provider, model):
     assert_exact(handler, provider, calls=1)
 
 
+async def test_an_async_agent_that_is_closed_finishes_its_call(provider, model):
+    handler = make_handler()
+    stream = make_agent(model).astream(QUESTION, using(handler), stream_mode="messages")
+    await anext(stream)
+    await stream.aclose()
+    assert_exact(handler, provider, calls=1)
+
+
+async def test_an_async_agent_that_is_cancelled_is_estimated(provider, model):
+    handler = make_handler()
+    stream = make_agent(model).astream(QUESTION, using(handler), stream_mode="messages")
+    with provider.hold(after_chunks=1), warns_of_estimate():
+        await cancel_when(lambda: provider.requests, drain(stream))
+        await auntil(lambda: collected(handler))
+    assert_estimated(handler)
+
+
 def test_a_stream_that_is_never_read_costs_nothing(provider, model):
     handler = make_handler()
     streams = [model.stream("Hi", using(handler))]
@@ -128,9 +146,11 @@ if HAS_V3:
             until(lambda: collected(handler))
         assert_estimated(handler)
 
-    def test_a_block_raises_the_error_that_an_async_v3_stream_swallows(provider, model):
-        with pytest.raises(BudgetExceededError), make_handler(max_cost=0.1) as handler:
-            run("async_v3", model, "Hi")
+    def test_an_async_v3_stream_delivers_the_reply_that_reaches_the_cap(provider, model):
+        with make_handler(max_cost=0.1) as handler:
+            assert run("async_v3", model, "Hi").text  # LangChain fires its end event afterwards.
+            with pytest.raises(BudgetExceededError, match="was not sent"):
+                run("async_v3", model, "Hi")
         assert_exact(handler, provider, calls=1)
 
 

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from langchain.agents import middleware
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, RunnableParallel
 from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy
@@ -152,9 +153,26 @@ def test_a_swallowed_missing_rate_is_raised_by_the_block(model):
         assert swallowing(model).invoke("Hi") == "Sorry."
 
 
-def test_nested_blocks_raise_a_swallowed_refusal_once(model):
-    with make_handler(max_cost=0), pytest.raises(BudgetExceededError), make_handler():
+def test_nested_blocks_under_one_cap_raise_a_swallowed_refusal_once(model):
+    outer = make_handler(max_cost=0)
+    with outer, pytest.raises(BudgetExceededError), make_handler(outer.tracker.child()):
         swallowing(model).invoke("Hi")
+
+
+def test_of_unrelated_blocks_the_one_whose_cap_it_was_raises(model):
+    with pytest.raises(BudgetExceededError), make_handler(max_cost=0):  # noqa: PT012
+        with make_handler():
+            answer = swallowing(model).invoke("Hi")
+        answer += " Bye."
+    assert answer == "Sorry. Bye."
+
+
+@pytest.mark.parametrize("mode", [*BOTH, "stream", "astream", "batch", "abatch"])
+@pytest.mark.parametrize("build", [lambda model: model, thrice])
+def test_a_block_raises_what_a_fallback_swallowed_in_a_run_with_callbacks(model, build, mode):
+    with pytest.raises(BudgetExceededError), make_handler(max_cost=0):
+        answer = run(mode, swallowing(build(model)), "Hi", using(BaseCallbackHandler()))
+    assert "Sorry." in answer
 
 
 def test_a_block_does_not_raise_for_another_handlers_cap(provider, model):

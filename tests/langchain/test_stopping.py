@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 from langchain_classic.agents import AgentExecutor, create_tool_calling_agent
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langgraph.checkpoint.memory import InMemorySaver
@@ -92,6 +93,36 @@ def test_the_call_that_reaches_the_cap_leaves_its_reply_on_the_error(provider, m
     copy = pickle.loads(pickle.dumps(paid.value))
     assert (type(copy), copy.budget, copy.response) == (BudgetExceededError, "nightly", None)
     assert_exact(handler, provider, calls=1)
+
+
+@pytest.mark.parametrize("mode", BOTH)
+def test_langchain_logs_no_refusal_of_ours(model, mode, caplog):
+    with make_handler(max_cost=0.1) as handler:
+        for runnable, config in [(model, None), (model, using(handler)), (make_tool(), None)]:
+            with pytest.raises(BudgetExceededError):
+                run(mode, runnable, "Hi", config)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("mode", BOTH)
+def test_langchain_still_logs_other_errors_in_callbacks(model, mode, caplog):
+    class Theirs(BaseCallbackHandler):
+        def on_llm_end(self, *args, **kwargs):
+            CostTracker(max_cost=1).charge(1)
+
+    class Broken(LangChainCostHandler):
+        def on_llm_end(self, *args, **kwargs):
+            super().on_llm_end(*args, **kwargs)
+            raise KeyError("oops")
+
+    run(mode, model, "Hi", using(Theirs()))
+    with pytest.raises(KeyError):
+        run(mode, model, "Hi", using(Broken(input_rate=0, output_rate=0)))
+    logged = [message.split("(")[0] for message in caplog.messages]
+    assert logged == [
+        "Error in Theirs.on_llm_end callback: BudgetExceededError",
+        "Error in Broken.on_llm_end callback: KeyError",
+    ]
 
 
 @pytest.mark.parametrize("include_raw", [False, True])

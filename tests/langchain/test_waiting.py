@@ -80,7 +80,8 @@ async def test_waiters_go_in_order_and_leave_the_loop_and_its_executor_free(prov
                 tasks.append(asyncio.create_task(greedy.ainvoke(str(place), using(handler))))
             await auntil(lambda n=place: provider.requests and waiters(handler) == n)
         assert await asyncio.to_thread(threading.get_ident) != threading.get_ident()
-    await asyncio.gather(*tasks, *map(asyncio.to_thread, threads))
+    await asyncio.gather(*tasks)  # First, as their client needs the executor's one thread.
+    await asyncio.gather(*map(asyncio.to_thread, threads))
     assert [each["messages"][0]["content"] for each in provider.requests] == list("01234567")
     assert provider.peak_in_flight == 1
     assert_exact(handler, provider, calls=8)
