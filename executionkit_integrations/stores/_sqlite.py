@@ -34,31 +34,40 @@ from ._records import (
     encode_label,
     join,
     open_in,
-    split,
 )
 from ._sqlite_file import ReadOnlySession, Session
 
+_UPKEEP_CALLS = 256  # After this many, in all processes together, old ids and the log are cleared.
 
-def _add_money(name: str, first: int) -> str:
-    """SQL that adds the limbs in two numbered parameters. The low limb is never negative."""
-    low = f"({name}_low + ?{first + 1})"
-    return f"{name}_high = {name}_high + ?{first} + {low} / {LIMB}, {name}_low = {low} % {LIMB}"
+
+def _add_money(name: str) -> str:
+    """SQL that adds the three parameters from `_addend`. The low limb is never negative."""
+    low = f"({name}_low + ?)"
+    return f"{name}_high = {name}_high + ? + {low} / {LIMB}, {name}_low = {low} % {LIMB}"
+
+
+def _addend(amount: int) -> tuple[int, ...]:
+    high, low = divmod(amount, LIMB)
+    return high, low, low
+
+
+def _addends(tally: Tally) -> tuple[int, ...]:
+    return _addend(tally[0]) + _addend(tally[1]) + tally[2:]
 
 
 _COUNTS = Tally._fields[2:]
 _COLUMNS = ("cost_high", "cost_low", "estimated_high", "estimated_low", *_COUNTS)
 _TALLY = ", ".join(_COLUMNS)
 _ADD_TALLY = ", ".join(
-    [_add_money("cost", 1), _add_money("estimated", 3)]
-    + [f"{name} = {name} + ?{number}" for number, name in enumerate(_COUNTS, 5)]
+    [_add_money("cost"), _add_money("estimated"), *(f"{name} = {name} + ?" for name in _COUNTS)]
 )
 _IN_SLOT = "budget = ? AND period IN (?, ?, ?, ?, ?)"
 _ROW = "budget = ? AND day = ? AND hour = ? AND model = ? AND step = ?"
 # "0" follows "/" in ASCII, so this range holds exactly the descendants.
-_SUBTREE = "(budget = ?1 OR budget > ?1 || '/' AND budget < ?1 || '0')"
+_SUBTREE = "(budget = :budget OR budget > :budget || '/' AND budget < :budget || '0')"
 
-_ADD_RESERVED = f"UPDATE totals SET {_add_money('reserved', 1)} WHERE {_IN_SLOT}"
-_ADD_TO_TOTALS = f"UPDATE totals SET {_ADD_TALLY}, {_add_money('reserved', 14)} WHERE {_IN_SLOT}"
+_ADD_RESERVED = f"UPDATE totals SET {_add_money('reserved')} WHERE {_IN_SLOT}"
+_ADD_TO_TOTALS = f"UPDATE totals SET {_ADD_TALLY}, {_add_money('reserved')} WHERE {_IN_SLOT}"
 _ADD_TO_ROW = f"UPDATE spending SET {_ADD_TALLY} WHERE {_ROW} AND keep_until >= ?"
 _KEEP_LONGER = "DO UPDATE SET keep_until = max(keep_until, excluded.keep_until)"
 _OPEN_TOTAL = "INSERT OR IGNORE INTO totals (budget, period, keep_until) VALUES (?, ?, ?)"
@@ -71,11 +80,11 @@ _READ_TOTAL = f"""SELECT reserved_high, reserved_low, {_TALLY}
     FROM totals WHERE budget = ? AND period = ?"""
 _FIND_CALL = """SELECT
     (SELECT min(lease_end) FROM holds),
-    (SELECT record FROM holds WHERE root = ?1 AND id = ?2),
-    (SELECT record FROM lapsed WHERE root = ?1 AND id = ?2),
-    (SELECT 1 FROM ended WHERE root = ?1 AND id = ?2)"""
-_SET_LABEL = """INSERT INTO labels VALUES (?1, ?2)
-    ON CONFLICT (budget) DO UPDATE SET label = ?2 WHERE label != ?2"""
+    (SELECT record FROM holds WHERE root = ? AND id = ?),
+    (SELECT record FROM lapsed WHERE root = ? AND id = ?),
+    (SELECT 1 FROM ended WHERE root = ? AND id = ?)"""
+_SET_LABEL = """INSERT INTO labels VALUES (?, ?)
+    ON CONFLICT (budget) DO UPDATE SET label = excluded.label WHERE label != excluded.label"""
 _DROP_OLD = [
     f"""DELETE FROM {table} WHERE ({key}) IN
     (SELECT {key} FROM {table} WHERE keep_until <= ? {unless} LIMIT {DROPS_AT_ONCE})"""
@@ -114,7 +123,11 @@ class SQLiteStore:
     def settle(
         self, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
     ) -> list[int]:
-        return self._writing().run(_settle, root, hold_id, entry, watch)
+        writer = self._writing()
+        spent, needs_upkeep = writer.run(_settle, root, hold_id, entry, watch)
+        if needs_upkeep:
+            writer.checkpoint()
+        return spent
 
     def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
         return self._reader.run(_read, accounts)
@@ -179,16 +192,18 @@ def _reserve(
             "INSERT INTO holds VALUES (?, ?, ?, ?)", (root, hold.id, time.time() + lease, record)
         )
         for budget, amount in hold.amounts:
-            _add_to_periods(db, _ADD_RESERVED, (*divmod(amount, LIMB), budget), hold.slot)
+            _add_to_periods(db, _ADD_RESERVED, (*_addend(amount), budget), hold.slot)
     return fits or known, balances
 
 
 def _settle(
     db: Cursor, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
-) -> list[int]:
+) -> tuple[list[int], bool]:
     held, lapsed, ended = _find_call(db, root, hold_id)
+    needs_upkeep = False
     if not ended:
-        _remember(db, "ended", "INSERT INTO ended VALUES (NULL, ?, ?)", (root, hold_id))
+        db.execute("INSERT INTO ended VALUES (NULL, ?, ?)", (root, hold_id))
+        needs_upkeep = _trim_if_due(db, "ended")
         if held:
             _end_hold(db, root, held, entry)
         else:
@@ -197,7 +212,7 @@ def _settle(
                 _take_back(db, root, decode_hold(lapsed).estimate)
             if entry:
                 _book(db, root, entry, {})
-    return [_balance(db, budget, period)[0] for budget, period in watch]
+    return [_balance(db, budget, period)[0] for budget, period in watch], needs_upkeep
 
 
 def _read(db: Cursor, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
@@ -228,8 +243,8 @@ def _rows(
 ) -> tuple[list[Any], Overdue]:
     db.execute(
         f"""SELECT budget, day, hour, model, step, {_TALLY} FROM spending
-        WHERE {_SUBTREE if descendants else "budget = ?1"} AND day BETWEEN ?2 AND ?3""",
-        (budget, first_day, last_day),
+        WHERE {_SUBTREE if descendants else "budget = :budget"} AND day BETWEEN :first AND :last""",
+        {"budget": budget, "first": first_day, "last": last_day},
     )
     return db.fetchall(), _overdue(db)
 
@@ -259,19 +274,18 @@ def _claim(db: Cursor, account: Account, name: str, token: str) -> bool:
 def _reset(db: Cursor, root: str, budget: str, slot: Slot, per: Per | None) -> None:
     _lapse_overdue(db)
     span = Span(slot, per)
-    covered = f"{_SUBTREE} AND day BETWEEN ?2 AND ?3 AND hour = coalesce(?4, hour)"
-    bounds = (budget, span.first_day, span.last_day, span.hour)
+    covered = f"{_SUBTREE} AND day BETWEEN :first AND :last AND hour = coalesce(:hour, hour)"
+    bounds = {"budget": budget, "first": span.first_day, "last": span.last_day, "hour": span.hour}
     db.execute(f"SELECT budget, day, hour, {_TALLY} FROM spending WHERE {covered}", bounds)
     for key, day, hour, *numbers in db.fetchall():
-        negative = split(Tally().minus(join(numbers)))
-        db.execute(_ADD_TO_TOTALS, (*negative, 0, 0, key, *slot_of(day, hour).periods))
+        _take_off_totals(db, key, slot_of(day, hour), join(numbers))
     db.execute(f"DELETE FROM spending WHERE {covered}", bounds)
     db.execute(
         f"""UPDATE totals SET {", ".join(f"{column} = 0" for column in _COLUMNS)}
-        WHERE {_SUBTREE} AND period IN (?2, ?3)""",
-        (budget, slot.periods[KINDS.index(per)], slot.periods[-1]),
+        WHERE {_SUBTREE} AND period IN (:period, :hour)""",
+        {"budget": budget, "period": slot.periods[KINDS.index(per)], "hour": slot.periods[-1]},
     )
-    db.execute(f"DELETE FROM claims WHERE {_SUBTREE}", (budget,))
+    db.execute(f"DELETE FROM claims WHERE {_SUBTREE}", bounds)
     for (record,) in db.execute("SELECT record FROM lapsed WHERE root = ?", (root,)).fetchall():
         hold_id, held_in, amounts, estimate = decode_hold(record)
         if span.covers(estimate.slot.day, estimate.slot.hour):
@@ -285,10 +299,10 @@ def _reset(db: Cursor, root: str, budget: str, slot: Slot, per: Per | None) -> N
 
 def _find_call(db: Cursor, root: str, hold_id: str) -> tuple[str | None, str | None, int | None]:
     """Lapse what is due. Then give the call's open hold, its lapsed one, and whether it ended."""
-    row = db.execute(_FIND_CALL, (root, hold_id)).fetchone()
+    row = db.execute(_FIND_CALL, (root, hold_id) * 3).fetchone()
     if row[0] is not None and row[0] <= time.time():
         _lapse_overdue(db)
-        row = db.execute(_FIND_CALL, (root, hold_id)).fetchone()
+        row = db.execute(_FIND_CALL, (root, hold_id) * 3).fetchone()
     return row[1], row[2], row[3]
 
 
@@ -301,15 +315,16 @@ def _lapse_overdue(db: Cursor) -> None:
     db.execute("SELECT root, id, record FROM holds WHERE lease_end <= ?", (time.time(),))
     for root, hold_id, record in db.fetchall():
         _end_hold(db, root, record, decode_hold(record).estimate)
-        _remember(
-            db, "lapsed", "INSERT INTO lapsed VALUES (NULL, ?, ?, ?)", (root, hold_id, record)
-        )
+        db.execute("INSERT INTO lapsed VALUES (NULL, ?, ?, ?)", (root, hold_id, record))
+        _trim_if_due(db, "lapsed")
 
 
-def _remember(db: Cursor, table: str, insert: str, values: tuple[str, ...]) -> None:
-    position = db.execute(insert, values).lastrowid
-    if position and position % 256 == 0:
+def _trim_if_due(db: Cursor, table: str) -> bool:
+    """After an insert, now and then drop the ids that are no longer recent."""
+    position = db.lastrowid or 0
+    if is_due := position % _UPKEEP_CALLS == 0:
         db.execute(f"DELETE FROM {table} WHERE position <= ?", (position - RECENT_IDS,))
+    return is_due
 
 
 def _balance(db: Cursor, budget: str, period: str) -> Balance:
@@ -324,7 +339,7 @@ def _end_hold(db: Cursor, root: str, record: str, entry: Entry | None) -> None:
         same_slot = entry.slot.hour == hour and entry.slot.day == day
         _book(db, root, entry, amounts if same_slot else {})
     for budget, amount in amounts.items():
-        db.execute(_ADD_RESERVED, (*divmod(-amount, LIMB), budget, *slot_of(day, hour).periods))
+        db.execute(_ADD_RESERVED, (*_addend(-amount), budget, *slot_of(day, hour).periods))
 
 
 def _book(db: Cursor, root: str, entry: Entry, reserved: dict[str, int]) -> None:
@@ -332,8 +347,8 @@ def _book(db: Cursor, root: str, entry: Entry, reserved: dict[str, int]) -> None
     slot, hourly, keep_until, model, step, tallies, labels = entry
     hour = slot.hour if hourly else 0
     for budget, tally in tallies:
-        numbers = split(tally)
-        released = divmod(-reserved.pop(budget, 0), LIMB)
+        numbers = _addends(tally)
+        released = _addend(-reserved.pop(budget, 0))
         _add_to_periods(db, _ADD_TO_TOTALS, (*numbers, *released, budget), slot)
         row = (budget, slot.day, hour, model, step, keep_until)
         if not db.execute(_ADD_TO_ROW, numbers + row).rowcount:
@@ -349,9 +364,14 @@ def _take_back(db: Cursor, root: str, estimate: Entry) -> None:
     slot = estimate.slot
     hour, step = slot.hour if estimate.hourly else 0, _admit_step(db, root, estimate)
     for budget, tally in estimate.tallies:
-        negative = split(Tally().minus(tally))
-        db.execute(_ADD_TO_TOTALS, (*negative, 0, 0, budget, *slot.periods))
+        _take_off_totals(db, budget, slot, tally)
+        negative = _addends(Tally().minus(tally))
         db.execute(_ADD_TO_ROW, (*negative, budget, slot.day, hour, estimate.model, step, 0))
+
+
+def _take_off_totals(db: Cursor, budget: str, slot: Slot, tally: Tally) -> None:
+    negative = _addends(Tally().minus(tally))
+    db.execute(_ADD_TO_TOTALS, (*negative, *_addend(0), budget, *slot.periods))
 
 
 def _add_to_periods(db: Cursor, update: str, values: tuple[int | str, ...], slot: Slot) -> None:
@@ -368,13 +388,15 @@ def _add_to_periods(db: Cursor, update: str, values: tuple[int | str, ...], slot
 
 
 def _admit_step(db: Cursor, root: str, entry: Entry) -> str:
-    name = (root, entry.slot.day, entry.step)
-    db.execute("SELECT count(*), max(step = ?3) FROM steps WHERE root = ?1 AND day = ?2", name)
+    day, step = entry.slot.day, entry.step
+    db.execute(
+        "SELECT count(*), max(step = ?) FROM steps WHERE root = ? AND day = ?", (step, root, day)
+    )
     count, admitted = db.fetchone()
     if count >= MAX_STEPS_PER_DAY and not admitted:
         return OTHER_STEPS
-    db.execute(_KEEP_STEP, (*name, entry.keep_until))
-    return entry.step
+    db.execute(_KEEP_STEP, (root, day, step, entry.keep_until))
+    return step
 
 
 def _drop_old(db: Cursor, now: Slot) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -19,7 +20,8 @@ PRAGMAS = (
     # A call changes a few bytes on each of nine pages, and the log takes whole pages.
     "PRAGMA page_size = 2048",
     "PRAGMA journal_mode = WAL",
-    "PRAGMA wal_autocheckpoint = 2000",
+    "PRAGMA wal_autocheckpoint = 0",  # See Session.checkpoint.
+    f"PRAGMA journal_size_limit = {2**23}",  # A long read, such as a backup, makes the log grow.
     # Every commit outlives its process. Only checkpoints wait for the disk.
     "PRAGMA synchronous = NORMAL",
 )
@@ -66,6 +68,20 @@ class Session:
                 self._in_use = False
         finally:
             self._lock.release()
+
+    def checkpoint(self) -> None:
+        """Copy the log into the file while holding the write lock. A failure loses nothing.
+
+        SQLite's own checkpoints run beside other writers. They then never catch up, so the log
+        grows without end, and before SQLite 3.51.3 they can lose commits (the "WAL-reset bug").
+        """
+
+        def on_another_connection(_: sqlite3.Cursor) -> None:
+            with closing(self._open("mode=rw").connection) as other:
+                other.execute("PRAGMA wal_checkpoint").fetchall()
+
+        with suppress(StoreUnavailableError):
+            self.run(on_another_connection)
 
     def close(self) -> None:
         with self._lock:

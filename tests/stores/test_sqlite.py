@@ -1,12 +1,14 @@
 """What only the SQLite store has: a file, its format and its locks."""
 
+import inspect
+import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 
 from executionkit_integrations._errors import StoreUnavailableError
-from executionkit_integrations.stores import _sqlite
+from executionkit_integrations.stores import _sqlite, _sqlite_file
 from tests.stores.helpers import all_rows, balance, entry, reserve, settle, store_at
 
 
@@ -99,6 +101,53 @@ def test_only_recent_ids_are_kept(path, sqlite_url, monkeypatch):
         settle(store, str(call), "a", 1)
     assert balance(store, "a") == (512, 0)
     assert run_sql(path, "SELECT count(*) FROM ended") == [(100,)]
+
+
+def test_the_log_is_used_again_and_shrinks_after_a_long_read(path, sqlite_url, monkeypatch):
+    monkeypatch.setattr(_sqlite, "_UPKEEP_CALLS", 16)
+    store, log = store_at(sqlite_url), path.with_name("spend.db-wal")
+
+    def log_after(calls):
+        for call in calls:
+            settle(store, str(call), "a", 1)
+        return log.stat().st_size
+
+    first = log_after(range(32))
+    assert log_after(range(32, 160)) < 1.5 * first
+    with closing(sqlite3.connect(path)) as backup:
+        backup.execute("BEGIN").execute("SELECT * FROM totals")
+        tallies = [entry(f"a/{number:01000}", 1).tallies[1] for number in range(1000)]
+        store.settle("a", "large", entry("a", 1)._replace(tallies=tallies), [])
+        grown = log_after(range(160, 192))
+    assert log_after(range(192, 224)) <= 2**23 < grown
+
+
+def test_nobody_can_write_during_a_checkpoint(path, sqlite_url, monkeypatch):
+    monkeypatch.setattr(_sqlite, "_UPKEEP_CALLS", 1)
+    open_session, errors = _sqlite_file.Session._open, []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(sqlite3.connect(path, timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                except sqlite3.OperationalError as error:
+                    errors.append(str(error))
+
+    def open_traced(*arguments):
+        db = open_session(*arguments)
+        db.connection.set_trace_callback(try_to_write)
+        return db
+
+    monkeypatch.setattr(_sqlite_file.Session, "_open", open_traced)
+    settle(store := store_at(sqlite_url), "call", "a", 1)
+    assert errors == ["database is locked"]
+    assert store._writer._cursor.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+
+
+def test_no_statement_numbers_its_parameters():
+    # Python 3.12.0 to 3.12.3 (Ubuntu 24.04 has the last) warn on each one that does.
+    assert not re.findall(r"\?[\d{]", inspect.getsource(_sqlite))
 
 
 def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
