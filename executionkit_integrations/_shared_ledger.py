@@ -104,6 +104,7 @@ class SharedLedger(Ledger):
         try:
             return job.result(LOOP_SECONDS)
         except TimeoutError:
+            job.cancel()  # Or a silent store's queue would grow, and hold up the exit.
             return None
         finally:
             if loop not in self._waited:

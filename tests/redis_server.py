@@ -1,22 +1,32 @@
 """A real redis-server on loopback, and the fixtures that hand out stores."""
 
+import itertools
+import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
 
 import pytest
 
+# Below the range that the system hands out, and apart from the other test workers' ports, so that
+# nothing takes a port before its server binds it or while that server is down.
+_ports = itertools.count(10_000 + os.getpid() % 100 * 200)
+
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
+    return list(itertools.islice(filter(_is_free, _ports), count))
+
+
+def _is_free(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
 
 
 class RedisServer:
@@ -58,6 +68,7 @@ class RedisServer:
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)

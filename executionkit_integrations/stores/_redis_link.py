@@ -5,6 +5,7 @@ connections directly, which leaves finding the right node of a cluster to us.
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _MAX_CONNECTIONS = 64
 _MAX_ROUTES = 4096
 _RESENDS = 2
 _PAUSE = 0.02
+# Load balancers and NATs drop idle connections in silence, and using one costs a whole timeout.
+_IDLE_SECONDS = 60.0
 _ASKING = plain_command("ASKING")
 
 # Older releases of redis-py leave these as plain errors that start with their code.
@@ -35,9 +38,15 @@ _CODES = {
     exceptions.AskError: "ASK",
     exceptions.TryAgainError: "TRYAGAIN",
     exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.ReadOnlyError: "READONLY",
     exceptions.BusyLoadingError: "LOADING",
     exceptions.OutOfMemoryError: "OOM",
 }
+# Before Redis 7, a script wraps the error of a command that it calls.
+_WRAPPED_CODE = re.compile(r"Error running script .*: -([A-Z]+) ")
+
+_Idle = list[tuple[Any, float]]  # Connections and when each was last used, the latest last.
 
 
 class Link:
@@ -49,7 +58,7 @@ class Link:
         self._sentinels = [Link(each, timeout) for each in settings.sentinels]
         self._nodes = [] if self._sentinels else list(settings.nodes)
         self._routes: dict[str, Address] = {}
-        self._idle: dict[Address, list[Any]]
+        self._idle: dict[Address, _Idle]
         self._start_afresh()
 
     def deadline(self) -> float:
@@ -99,7 +108,7 @@ class Link:
                 return self._exchange(node, pack(loaded=loaded), bool(detour), deadline)
             except (redis.RedisError, OSError) as error:
                 cause = error
-            code = _CODES.get(type(cause)) or str(cause).partition(" ")[0]
+            code = _code_of(cause)
             if time.monotonic() >= deadline:
                 self._give_up_on(node, root)
                 break
@@ -110,7 +119,7 @@ class Link:
             elif code in ("TRYAGAIN", "LOADING", "BUSY"):
                 detour = None
                 time.sleep(_PAUSE)
-            elif _is_lost(cause) or code == "CLUSTERDOWN":
+            elif _is_lost(cause) or code in ("CLUSTERDOWN", "MASTERDOWN", "READONLY"):
                 # An idle connection may have gone stale, or another node may have taken over.
                 self._give_up_on(node, root)
                 detour, failures = None, failures + 1
@@ -129,10 +138,7 @@ class Link:
         except Empty:
             raise redis.TimeoutError from None
         try:
-            try:
-                connection = self._idle[node].pop()
-            except (KeyError, IndexError):
-                connection = self._connect(node, deadline)
+            connection = self._reuse(node) or self._connect(node, deadline)
             try:
                 if asking:
                     self._ask(connection, _ASKING, deadline)
@@ -140,14 +146,27 @@ class Link:
             except BaseException as error:
                 # After anything but an error reply, the next reply could be this command's.
                 if isinstance(error, redis.ResponseError):
-                    self._idle.setdefault(node, []).append(connection)
+                    self._keep(node, connection)
                 else:
                     connection.disconnect()
                 raise
-            self._idle.setdefault(node, []).append(connection)
+            self._keep(node, connection)
             return reply
         finally:
             permits.put(None)
+
+    def _keep(self, node: Address, connection: Any) -> None:
+        self._idle.setdefault(node, []).append((connection, time.monotonic()))
+
+    def _reuse(self, node: Address) -> Any:
+        try:
+            while True:
+                connection, used_at = self._idle[node].pop()
+                if time.monotonic() - used_at < _IDLE_SECONDS:
+                    return connection
+                connection.disconnect()
+        except (KeyError, IndexError):
+            return None
 
     def _ask(self, connection: Any, packed: bytes, deadline: float) -> Any:
         connection.send_packed_command((packed,), False)
@@ -226,8 +245,8 @@ class Link:
         detail = str(cause).rstrip(".")
         if code == "FORMAT":
             reason = _format_problem(detail.partition(" ")[2], root)
-        elif code == "OOM" or "-OOM " in detail:  # Before Redis 7, a script wraps its errors.
-            reason = "it is out of memory. Raise its maxmemory, or lower retention_days"
+        elif code == "OOM":
+            reason = "it is out of memory. Raise its maxmemory"
         elif isinstance(cause, redis.TimeoutError | TimeoutError):
             reason = f"it did not answer in {self.timeout:g} s. Check it, or raise store_timeout"
         elif "args beginning with" in detail:
@@ -245,20 +264,24 @@ class Link:
         return error
 
 
+def _code_of(error: Exception) -> str:
+    if wrapped := _WRAPPED_CODE.match(str(error)):
+        return wrapped[1]
+    return _CODES.get(type(error)) or str(error).partition(" ")[0]
+
+
 def _is_lost(error: Exception) -> bool:
     """Whether another connection, or another node, might do better."""
     if isinstance(error, redis.AuthenticationError):
         return False
-    return isinstance(
-        error, redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError | OSError
-    )
+    return isinstance(error, redis.ConnectionError | redis.TimeoutError | OSError)
 
 
-def _disconnect_all(connections: list[Any]) -> None:
+def _disconnect_all(connections: _Idle) -> None:
     # Popping keeps a connection from a thread that is taking one at the same moment.
     with suppress(IndexError):
         while True:
-            connections.pop().disconnect()
+            connections.pop()[0].disconnect()
 
 
 def _format_problem(found: str, root: str) -> str:

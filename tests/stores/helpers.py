@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from datetime import UTC, datetime
 
+from executionkit_integrations._errors import StoreUnavailableError
 from executionkit_integrations._periods import FIRST_DAY, LAST_DAY, slot_of
 from executionkit_integrations._usage import Tally
 from executionkit_integrations.stores._base import Entry, Hold
@@ -70,6 +71,16 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "The condition never became true."
         time.sleep(0.005)
+
+
+def eventually(read):
+    """On a loaded machine, even a healthy store can miss our short timeout."""
+    for _ in range(100):
+        try:
+            return read()
+        except StoreUnavailableError:
+            continue
+    return read()
 
 
 forking = multiprocessing.get_context("fork")

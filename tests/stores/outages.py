@@ -3,13 +3,14 @@
 import resource
 import sqlite3
 from contextlib import closing, contextmanager
+from unittest import mock
 
 from executionkit_integrations import CostTracker, _shared_ledger
 
 
 @contextmanager
 def sqlite_locked(path):
-    with closing(sqlite3.connect(path)) as other:
+    with closing(sqlite3.connect(path, timeout=60)) as other:
         other.execute("BEGIN IMMEDIATE")
         yield
 
@@ -21,7 +22,9 @@ def sqlite_full(path):
     size = path.with_name(f"{path.name}-wal").stat().st_size
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        # An import in this block would leave a cut-off .pyc file for later processes to trip on.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

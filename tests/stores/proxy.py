@@ -1,15 +1,25 @@
-"""A loopback proxy in front of a Redis. It notes commands, and can lose a reply."""
+"""A loopback proxy in front of a Redis. It notes commands, and can lose replies."""
 
 import socket
 import threading
 from contextlib import suppress
 
 
+def read_command(stream):
+    """One whole command, however the network has cut or joined them."""
+    command = stream.readline()
+    for _ in range(int(command[1:] or 0)):
+        size = stream.readline()
+        command += size + stream.read(int(size[1:] or 0) + 2)
+    return command
+
+
 class Proxy:
     def __init__(self, port):
         self.commands = []
         self.lose_reply_to = None  # The reply to the next command with these bytes is lost.
-        self._upstream = port
+        self.upstream = port
+        self._forgotten = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -25,11 +35,15 @@ class Proxy:
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
 
+    def forget_connections(self):
+        """As a load balancer does with idle ones: they carry nothing more, and nobody is told."""
+        self._forgotten.update(self._sockets)
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                server = socket.create_connection(("127.0.0.1", self._upstream))
+                server = socket.create_connection(("127.0.0.1", self.upstream))
                 self._sockets += [client, server]
                 latest = [b""]
                 for relay in (self._relay_commands, self._relay_replies):
@@ -38,11 +52,11 @@ class Proxy:
                     ).start()
 
     def _relay_commands(self, client, server, latest):
-        with suppress(OSError):
-            while data := client.recv(1 << 20):
-                latest[0] = data
-                self.commands.append(data)
-                server.sendall(data)
+        with suppress(OSError), client.makefile("rb") as stream:
+            while (command := read_command(stream)) and client not in self._forgotten:
+                latest[0] = command
+                self.commands.append(command)
+                server.sendall(command)
 
     def _relay_replies(self, client, server, latest):
         with suppress(OSError):

@@ -79,6 +79,18 @@ async def test_only_the_first_sync_charge_on_a_loop_waits_for_a_stuck_store(stuc
     assert tracker.total_cost == 10
 
 
+@pytest.mark.parametrize("stuck", ["redis"], indirect=True)
+async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
+    tracker, block = stuck
+    monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 0)
+    ledger, reads = tracker._budget.ledger, []
+    with block:
+        for _ in range(50):
+            ledger.briefly(lambda: reads.append(tracker.total_cost))
+    ledger._brief_workers.shutdown()  # Python waits for this as it exits.
+    assert len(reads) <= 4  # One for each thread.
+
+
 async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
     monkeypatch.setattr(_shared_ledger, "TURN_SECONDS", 0)
     monkeypatch.setattr(_shared_ledger, "RETRY_SECONDS", 3600)
@@ -95,6 +107,7 @@ async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypa
     with block:
         tracker.charge(1)
     assert (await tracker.astatus()).total_cost == 2
+    await asyncio.sleep(0)  # A new turn, even if that read was done before it was awaited.
     with pytest.raises(BudgetExceededError):  # Only a charge that waits can know.
         tracker.charge(8)
 

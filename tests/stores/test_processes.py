@@ -30,7 +30,9 @@ def _one_price(provider):
 
 def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider, shared_url):
     cap = 10.05
-    tracker = CostTracker(name="acme", max_cost=cap, per="month", store=shared_url)
+    tracker = CostTracker(
+        name="acme", max_cost=cap, per="month", store=shared_url, store_timeout=60
+    )
     clients = [caller(provider, tracker.child(caller.__name__)) for caller in CALLERS]
 
     def until_refused(client):

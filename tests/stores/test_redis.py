@@ -13,6 +13,7 @@ from tests.stores.helpers import (
     all_rows,
     balance,
     entry,
+    eventually,
     reserve,
     settle,
     slot_at,
@@ -44,9 +45,9 @@ def use_every_script(store, root):
     assert child in dict(store.budgets())
 
 
-def test_scripts_touch_only_the_keys_that_they_declare(shared_redis, redis_url):
-    with shared_redis.client() as client, client.monitor() as monitor:
-        use_every_script(store_at(redis_url), "a")
+def test_scripts_touch_only_the_keys_that_they_declare(server):
+    with server.client() as client, client.monitor() as monitor:
+        use_every_script(store_at(server.url), "a")
         client.echo("end")
         declared, checked = set(), 0
         while (seen := monitor.next_command())["command"] != "ECHO end":
@@ -57,7 +58,7 @@ def test_scripts_touch_only_the_keys_that_they_declare(shared_redis, redis_url):
             else:
                 declared = keys
     assert checked > 100
-    assert all(key.startswith(b"executionkit:{a}:") for key in dump(shared_redis))
+    assert all(key.startswith(b"executionkit:{a}:") for key in dump(server))
 
 
 def test_a_call_is_two_round_trips(shared_redis, redis_url):
@@ -70,14 +71,14 @@ def test_a_call_is_two_round_trips(shared_redis, redis_url):
         assert len(proxy.commands) == 2
 
 
-def test_a_call_runs_the_same_commands_with_many_children(shared_redis, redis_url):
-    store = store_at(redis_url)
+def test_a_call_runs_the_same_commands_with_many_children(server):
+    store = store_at(server.url)
 
     def commands(call):
-        shared_redis.command("CONFIG", "RESETSTAT")
+        server.command("CONFIG", "RESETSTAT")
         reserve(store, call, f"a/{call}", 1, most=10**6)
         settle(store, call, f"a/{call}", 1)
-        counts = shared_redis.command("INFO", "commandstats")
+        counts = server.command("INFO", "commandstats")
         return {name.removeprefix("cmdstat_"): counts[name]["calls"] for name in counts}
 
     commands("loading")
@@ -102,6 +103,28 @@ def test_a_command_whose_reply_is_lost_is_sent_again_and_counts_once(shared_redi
         proxy.lose_reply_to = b"the-token"
         assert store.claim("a", ("a", "all"), "alert", "the-token")
         assert proxy.lose_reply_to is None
+
+
+def test_a_connection_that_sat_idle_is_not_trusted(shared_redis, redis_url, monkeypatch):
+    with Proxy(shared_redis.port) as proxy:
+        store = store_at(proxy.url, timeout=10)
+        settle(store, "first", "a", 1)
+        proxy.forget_connections()
+        monkeypatch.setattr("executionkit_integrations.stores._redis_link._IDLE_SECONDS", 0)
+        assert settle(store, "second", "a", 1) == 2
+
+
+@pytest.mark.parametrize("serves_stale_data", ["yes", "no"])
+def test_a_demoted_primary_is_left_for_what_its_name_now_leads_to(
+    server, shared_redis, redis_url, serves_stale_data
+):
+    with Proxy(server.port) as proxy:
+        store = store_at(proxy.url)
+        settle(store, "first", "a", 1)
+        server.command("CONFIG", "SET", "replica-serve-stale-data", serves_stale_data)
+        server.command("REPLICAOF", "127.0.0.1", server.bus_port)  # Nothing listens there.
+        proxy.upstream = shared_redis.port
+        assert settle(store, "second", "a", 5) == 5
 
 
 def test_a_restart_loses_the_scripts_and_nothing_else(server):
@@ -145,13 +168,13 @@ def test_our_timeout_holds_whatever_the_clients_own(server, connected):
     forever = redis.retry.Retry(redis.backoff.NoBackoff(), -1)
     store = store_at(server.client(socket_timeout=None, retry=forever), timeout=1)
     if connected:
-        settle(store, "first", "other", 1)
+        eventually(lambda: settle(store, "first", "other", 1))
     server.freeze()
     with pytest.raises(StoreUnavailableError, match="did not answer in 1 s"):
         settle(store, "call", "a", 1)
     server.thaw()
-    assert settle(store, "call", "a", 1) == 1
-    assert balance(store, "a") == (1, 0)
+    assert eventually(lambda: settle(store, "call", "a", 1)) == 1
+    assert balance(store_at(server.url), "a") == (1, 0)
 
 
 def test_the_timeout_covers_a_credential_provider_that_hangs(shared_redis):
