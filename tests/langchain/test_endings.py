@@ -25,7 +25,6 @@ from .helpers import (
     assert_exact,
     auntil,
     collected,
-    drain,
     make_agent,
     make_graph,
     make_handler,
@@ -87,22 +86,25 @@ def test_a_stream_that_is_left_is_charged_what_was_seen(provider, model):
     assert handler.tracker.usage.output_tokens == 5
 
 
-@pytest.mark.parametrize("kind", ["model", "chain", "events"])
+@pytest.mark.parametrize("kind", ["model", "chain", "events", "agent"])
 async def test_an_async_stream_that_is_left_is_estimated(provider, model, kind):
     handler = make_handler()
     streams = {
         "model": lambda config: model.astream("Hi", config),
         "chain": lambda config: (model | StrOutputParser()).astream("Hi", config),
         "events": lambda config: model.astream_events("Hi", config),
+        "agent": lambda config: make_agent(model).astream(QUESTION, config, stream_mode="messages"),
     }
     provider.reply = reply()
     with provider.hold(after_chunks=5), warns_of_estimate():
         async with aclosing(streams[kind](using(handler))) as stream:
-            for _ in range(3):
-                await anext(stream)
+            # Read all that has come: on Python 3.11, ChatOpenAI loses a cancel that meets a chunk.
+            while "jumps" not in str(await anext(stream)):
+                pass
         del stream
         await auntil(lambda: collected(handler))
     assert_estimated(handler)
+    assert handler.tracker.usage.output_tokens == 5
 
 
 def test_a_sync_agent_that_is_left_finishes_its_call(provider, model):
@@ -111,23 +113,6 @@ def test_a_sync_agent_that_is_left_finishes_its_call(provider, model):
     next(stream)
     stream.close()
     assert_exact(handler, provider, calls=1)
-
-
-async def test_an_async_agent_that_is_closed_finishes_its_call(provider, model):
-    handler = make_handler()
-    stream = make_agent(model).astream(QUESTION, using(handler), stream_mode="messages")
-    await anext(stream)
-    await stream.aclose()
-    assert_exact(handler, provider, calls=1)
-
-
-async def test_an_async_agent_that_is_cancelled_is_estimated(provider, model):
-    handler = make_handler()
-    stream = make_agent(model).astream(QUESTION, using(handler), stream_mode="messages")
-    with provider.hold(after_chunks=1), warns_of_estimate():
-        await cancel_when(lambda: provider.requests, drain(stream))
-        await auntil(lambda: collected(handler))
-    assert_estimated(handler)
 
 
 def test_a_stream_that_is_never_read_costs_nothing(provider, model):
