@@ -53,6 +53,7 @@ class Pair:
     reached: BudgetExceededError | None = None  # From a pair inside this one.
     request: Request | None = None  # Kept if a call to another model took this one's place.
     inner_usages: tuple[CallUsage, ...] = ()
+    inner_raw: Any = None  # The provider's reply to the last call inside this one.
 
     def __init__(self, key: str, scope: Scope, outer: "Pair | None") -> None:
         self.key = key
@@ -128,12 +129,13 @@ class Pair:
                 error = self._settle(call, usage, served, response) or error
             elif self.request:
                 usage, served = self._read(response, self.request.model)
-                if usage and _is_another_request(usage, self.inner_usages):
+                if usage and self._is_own_request(response, usage):
                     error = Call(self.request, self.scope.meters()).end(usage, served) or error
             else:
                 usage = None
             if self.outer:
                 self.outer.inner_usages += (usage,) if usage else self.inner_usages
+                self.outer.inner_raw = getattr(response, "raw", None)
         if error:
             error.response = response
             if self.outer and self.outer.is_open:
@@ -188,6 +190,13 @@ class Pair:
             why = "LlamaIndex dropped the last chunk of its stream, which had no text."
             return call.end(usage, served, estimated=True, why=why)
         return call.end(usage, served)
+
+    def _is_own_request(self, response: Any, usage: CallUsage) -> bool:
+        """A model that calls others may pass on a reply, a count or their sum, or have its own."""
+        counts = [each[:2] for each in self.inner_usages]
+        if not counts or (self.inner_raw and self.inner_raw is getattr(response, "raw", None)):
+            return False
+        return usage[:2] not in (*counts, tuple(map(sum, zip(*counts, strict=True))))
 
     def _prepare(self) -> None:
         if self.call and self.call.is_lowered:
@@ -277,12 +286,6 @@ def call_inside(outer: Pair | None, request: Request, meters: Sequence[Meter]) -
 def watch_loop(call: Call) -> None:
     """Nobody should wait for an async call whose loop is itself waiting for them."""
     call.is_reader_away = partial(_internals.is_loop_held_up, threading.get_ident())
-
-
-def _is_another_request(usage: CallUsage, inner: Sequence[CallUsage]) -> bool:
-    """A model that calls others may report one of their counts, their sum, or its own request's."""
-    counts = [each[:2] for each in inner]
-    return bool(counts) and usage[:2] not in (*counts, tuple(map(sum, zip(*counts, strict=True))))
 
 
 def _open_pair_around(span: Span | None) -> Pair | None:

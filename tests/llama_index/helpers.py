@@ -9,9 +9,11 @@ from llama_index.core import MockEmbedding, PromptTemplate, VectorStoreIndex
 from llama_index.core.llms import ChatMessage, CompletionResponse, CustomLLM, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
 from llama_index.core.schema import TextNode
+from llama_index.core.tools import FunctionTool
 from pydantic import BaseModel
 
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
+from tests.loopback import ToolCall
 
 RATES = {"input": 1e-5, "output": 5e-5, "embedding": 1e-6}
 REPLY = {"input_tokens": 100, "output_tokens": 20}
@@ -59,6 +61,14 @@ def make_index():
 def add(a: int, b: int) -> int:
     """Add two numbers."""
     return a + b
+
+
+def write(text: str) -> None:
+    """Write a text down."""
+
+
+WRITE = FunctionTool.from_defaults(write)
+LONG_TOOL_CALL = ToolCall("write", {"text": "word " * 400})
 
 
 async def finish(result):

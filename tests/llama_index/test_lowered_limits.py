@@ -5,6 +5,7 @@ import contextlib
 import copy
 
 import pytest
+from google.genai.types import GenerateContentConfig
 
 from executionkit_integrations import BudgetExceededError
 from tests.llama_index.helpers import (
@@ -130,4 +131,24 @@ def test_a_model_whose_extra_body_would_replace_the_limit_is_refused(provider):
     llm = models.openai_chat(provider, max_tokens=300, additional_kwargs={"extra_body": {"a": 1}})
     with room_for(50), pytest.raises(BudgetExceededError):
         llm.complete("Hello")
+    assert provider.requests == []
+
+
+def test_geminis_system_instruction_counts_towards_the_worst_case(provider):
+    config = GenerateContentConfig(system_instruction="Be brief. " * 2000, max_output_tokens=20)
+    with (
+        make_handler(max_cost=0.02, stop="before_limit"),
+        pytest.raises(BudgetExceededError, match="could cost"),
+    ):
+        models.gemini(provider, generation_config=config).chat(MESSAGES)
+    assert provider.requests == []
+
+
+def test_openais_functions_count_towards_the_worst_case(provider, llm):
+    functions = [{"name": "add", "description": "Adds numbers. " * 2000}]
+    with (
+        make_handler(max_cost=0.02, stop="before_limit"),
+        pytest.raises(BudgetExceededError, match="could cost"),
+    ):
+        llm.chat(MESSAGES, functions=functions)
     assert provider.requests == []

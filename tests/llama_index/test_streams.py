@@ -11,9 +11,11 @@ from workflows.errors import WorkflowTimeoutError
 from executionkit_integrations import BudgetExceededError, CostWarning
 from tests.llama_index.helpers import (
     CALL,
+    LONG_TOOL_CALL,
     MESSAGES,
     PROMPT,
     REPLY,
+    WRITE,
     City,
     Local,
     assert_exact,
@@ -210,3 +212,16 @@ def test_a_stream_in_a_reference_cycle_is_settled_by_the_collector(llm):
         del cycle
         gc.collect()
     assert_estimated(handler, 3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [models.openai_chat, models.openai_responses, models.gemini, models.bedrock, models.ollama],
+)
+def test_the_estimate_of_a_stream_covers_its_tool_calls(make, provider):
+    provider.reply = Reply("Writing.", [LONG_TOOL_CALL], usage="never")
+    with make_handler() as handler, pytest.warns(CostWarning, match="no usage"):
+        list(make(provider).stream_chat_with_tools([WRITE], user_msg="Write"))
+    assert handler.tracker.usage.output_tokens == pytest.approx(
+        provider.bill.output_tokens, rel=0.3
+    )

@@ -8,16 +8,20 @@ from operator import attrgetter
 
 import pytest
 from llama_index.core.agent.workflow import FunctionAgent
+from llama_index.core.llms.callbacks import llm_completion_callback
 
 from executionkit_integrations import BudgetExceededError, CostWarning
 from executionkit_integrations.llama_index import _internals
 from tests.llama_index.helpers import (
     CALL,
+    LONG_TOOL_CALL,
     MESSAGES,
     METHODS,
     PROMPT,
     REPLY,
+    WRITE,
     City,
+    Local,
     add,
     assert_exact,
     call,
@@ -58,8 +62,7 @@ async def test_a_runaway_agent_stops_within_one_call(provider, llm):
     assert_exact(handler, provider, calls=3)
 
 
-@pytest.mark.parametrize("method", ["stream_chat", "astream_complete"])
-async def test_a_stream_keeps_what_only_its_first_event_says(method, provider, llm):
+def replay_a_cache_read_that_only_the_first_event_has(provider):
     usage = {"input_tokens": 10, "output_tokens": 1, "cache_read_input_tokens": 90}
     message = {"id": "1", "role": "assistant", "model": "served", "content": [], "usage": usage}
     events = [
@@ -69,11 +72,43 @@ async def test_a_stream_keeps_what_only_its_first_event_says(method, provider, l
     ]
     body = "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events)
     provider.replay(body, "text/event-stream", cache_read_tokens=90, **REPLY)
+
+
+@pytest.mark.parametrize("method", ["stream_chat", "astream_complete"])
+async def test_a_stream_keeps_what_only_its_first_event_says(method, provider, llm):
+    replay_a_cache_read_that_only_the_first_event_has(provider)
     with make_handler() as handler:
         await call(llm, method)
     assert handler.tracker.usage.cache_read_tokens == 90
     assert [row["model"] for row in handler.tracker.report().to_dicts()] == ["served"]
     assert_exact(handler, provider, calls=1)
+
+
+def test_a_model_that_passes_such_a_stream_on_adds_nothing(provider, llm):
+    class Wrapper(Local):
+        @llm_completion_callback()
+        def stream_complete(self, prompt, formatted=False, **kwargs):
+            yield from llm.stream_complete(prompt)
+
+    replay_a_cache_read_that_only_the_first_event_has(provider)
+    with make_handler() as handler:
+        list(Wrapper().stream_complete("Hello"))
+    assert_exact(handler, provider, calls=1)
+
+
+def test_a_stream_left_inside_a_tool_call_is_charged_for_its_arguments(provider):
+    provider.reply = Reply(tool_calls=[LONG_TOOL_CALL])
+    llm = models.anthropic(provider, max_tokens=1000)
+    with make_handler() as handler:
+        stream = llm.stream_chat_with_tools([WRITE], user_msg="Write")
+        while next(stream).raw["type"] != "content_block_stop":
+            pass
+        with pytest.warns(CostWarning, match="ended early"):
+            stream.close()
+    provider.wait_idle()
+    assert handler.tracker.usage.output_tokens == pytest.approx(
+        provider.bill.output_tokens, rel=0.3
+    )
 
 
 @pytest.mark.parametrize("method", ["stream_chat", "stream_complete", "astream_chat"])
