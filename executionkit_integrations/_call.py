@@ -150,6 +150,11 @@ class Call(Reservation):
             self.replies.add(self.request.model, usage.output_tokens // self.request.choices)
         return self._settle(usage, model, estimated, why or quote.meter.usage_advice)
 
+    def end_unseen(self, why: str = "") -> BudgetExceededError | None:
+        """Settle a billed call whose output was not seen, at its expected cost."""
+        quote = self.quotes[-1]
+        return self._settle(self.expected_usage(quote), "", True, why or quote.meter.usage_advice)
+
     def fail(
         self, error: BaseException, billed: bool | None = None, seen: CallUsage | None = None
     ) -> None:
@@ -163,7 +168,7 @@ class Call(Reservation):
         if self.chunks or seen:
             self.end(seen, estimated=True, why=why)
         elif billed := was_billed(error) if billed is None else billed:
-            self._settle(self.expected_usage(self.quotes[-1]), "", True, why)
+            self.end_unseen(why)
         elif self.release() and billed is None:
             self.meters[-1].warn(
                 f"A call failed with {type(error).__name__}, which does not show that a request "
