@@ -25,11 +25,13 @@ LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an even
 TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
 
 _ledgers: WeakValueDictionary[Store, "SharedLedger"] = WeakValueDictionary()
+_ledgers_lock = threading.RLock()
 
 
 def ledger_for(store: Store, timeout: float) -> "SharedLedger":
     """One ledger for each store, so that all its trackers share the lines of waiters."""
-    return _ledgers.get(store) or _ledgers.setdefault(store, SharedLedger(store, timeout))
+    with _ledgers_lock:
+        return _ledgers.get(store) or _ledgers.setdefault(store, SharedLedger(store, timeout))
 
 
 class SharedLedger(Ledger):
@@ -44,6 +46,7 @@ class SharedLedger(Ledger):
 
     def __init__(self, store: Store, timeout: float) -> None:
         self._timeout = timeout
+        self._inherited: set[str] = set()  # The holds that were open when this process forked off.
         super().__init__(store)
 
     def _start_in_this_process(self) -> None:
@@ -81,6 +84,8 @@ class SharedLedger(Ledger):
         return result
 
     def settle(self, settlement: Settlement) -> list[int] | None:
+        if settlement.hold_id in self._inherited:
+            return None  # Our copy of the call was dropped. Its estimate would shut out the cost.
         self.open_calls.pop(settlement.hold_id, None)
         spent = None
         try:
@@ -296,8 +301,14 @@ def _flush_every_ledger() -> None:
 def _after_fork() -> None:
     # The parent's threads, open calls and owed settles are not the child's.
     for ledger in list(_ledgers.values()):
+        ledger._inherited.update(ledger.open_calls)
         ledger._start_in_this_process()
+    _ledgers_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(
+        before=_ledgers_lock.acquire,
+        after_in_parent=_ledgers_lock.release,
+        after_in_child=_after_fork,
+    )

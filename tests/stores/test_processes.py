@@ -123,6 +123,17 @@ def test_kills_in_the_middle_of_writes_lose_no_settled_cost(shared_url):
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.filterwarnings("ignore:.*ended early")
+def test_a_fork_that_drops_its_copy_of_a_stream_leaves_the_cost_to_its_parent(provider, shared_url):
+    tracker = CostTracker(store=shared_url)
+    stream = LangChainCaller(provider, tracker).model.stream("hi", stream_usage=True)
+    next(stream)
+    in_processes(1, lambda _: stream.close())
+    assert tracker.total_cost == 0
+    list(stream)
+    assert (tracker.total_cost, tracker.estimated_part) == (billed(provider), 0)
+
+
 def ask_under(handler, url):
     return langchain_models.openai_chat(url).invoke("hi", {"callbacks": [handler]}).content
 

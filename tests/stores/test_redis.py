@@ -46,6 +46,8 @@ def use_every_script(store, root):
 
 
 def test_scripts_touch_only_the_keys_that_they_declare(server):
+    use_every_script(store_at(server.url), "a")  # The monitor of redis-py 5.0 misreads an EVAL.
+    server.command("FLUSHALL")
     with server.client() as client, client.monitor() as monitor:
         use_every_script(store_at(server.url), "a")
         client.echo("end")
