@@ -8,6 +8,7 @@ calls for and never raise it, so that the adapter can choose the moment.
 import asyncio
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 
 from ._admission import Admission
@@ -68,7 +69,7 @@ class Call(Reservation):
         Args:
             task: The task that the call belongs to, if not the one that starts it.
         """
-        self.thread, self.task = threading.get_ident(), task or asyncio.current_task()
+        self.thread, self.task = threading.get_ident(), _weakly(task)
         if not self._walks_in():
             await Admission(self, may_block=True).arrive(self._keeps_place)
 
@@ -79,7 +80,7 @@ class Call(Reservation):
         """
         if self.route.slowest.is_shared:
             return False
-        self.thread, self.task = threading.get_ident(), asyncio.current_task()
+        self.thread, self.task = threading.get_ident(), _weakly(None)
         return self._walks_in() or not Admission(self, True).first_attempt(self._keeps_place)
 
     def revise(self, request: Request, meters: Sequence[Meter]) -> None:
@@ -284,3 +285,12 @@ class Call(Reservation):
         ahead = max(tokens_left, _NEVER_CUT_BELOW_TOKENS - output, 1)
         self._check_at_size = self._streamed_size + ahead
         return None
+
+
+def _weakly(task: object) -> object:
+    """The one weak reference to this task, or to the current one.
+
+    A cancelled task holds its frames, and an adapter may be waiting for those to be freed.
+    """
+    task = task or asyncio.current_task()
+    return task and weakref.ref(task)
