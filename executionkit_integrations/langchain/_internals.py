@@ -1,4 +1,4 @@
-"""All that leans on how LangChain is written. tests/langchain/test_internals.py pins each.
+"""All that leans on how LangChain is written. A test in tests/langchain pins each.
 
 Callbacks are told neither which model calls them nor whether they may await, but the stack shows.
 """
@@ -106,6 +106,12 @@ def reader_watch() -> Callable[[], bool]:
             if name.endswith(("_with_cache", "_helper", "_produce")):
                 return lambda: False  # LangChain reads this one to its end by itself.
     return lambda: True
+
+
+def is_cache_replay() -> bool:
+    """In a stream event's callback: whether the events only replay a reply from the cache."""
+    frames = _stack(_MOST_FRAMES_TO_THE_MODEL)
+    return any(frame.f_code.co_name.endswith("_for_cache_hit") for frame in frames)
 
 
 def all_results() -> list[Any]:

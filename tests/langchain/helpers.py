@@ -9,7 +9,6 @@ from importlib.util import find_spec
 import pytest
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
@@ -22,7 +21,6 @@ INPUT_RATE, OUTPUT_RATE = 1e-5, 0.00495
 TOKENS = {"input_tokens": 100, "output_tokens": 20}  # 0.1 at those rates.
 QUESTION = {"messages": [("user", "Go")]}
 THREAD = {"configurable": {"thread_id": "1"}}
-HAS_V3 = hasattr(BaseChatModel, "_chat_model_stream_v3")
 HAS_GEMINI = find_spec("langchain_google_genai") is not None
 
 
@@ -120,7 +118,7 @@ _ASYNC = {
 }
 BOTH = ["invoke", "ainvoke"]
 MODES = [*BOTH, "stream", "astream", "batch", "abatch", "v2"]
-V3_MODES = ["v3", "async_v3"] if HAS_V3 else []
+V3_MODES = ["v3", "async_v3"]
 
 
 def run(mode, runnable, question, config=None):

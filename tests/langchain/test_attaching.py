@@ -18,7 +18,6 @@ from tests.loopback import langchain_models
 
 from .helpers import (
     BOTH,
-    HAS_V3,
     MODES,
     QUESTION,
     V3_MODES,
@@ -135,10 +134,10 @@ async def test_a_stream_read_after_its_block_counts_if_it_was_bound(provider, mo
         next(begun)
         graph = make_graph(as_node(model)).stream(QUESTION, stream_mode="values")
         next(graph)  # Its model has yet to start.
-        eager = [model.stream_events("Hi", version="v3")] if HAS_V3 else []
+        eager = model.stream_events("Hi", version="v3")
     await drain(passed)
-    assert all([list(begun), list(graph), *(each.output for each in eager)])
-    assert_exact(handler, provider, calls=3 + len(eager))
+    assert all([list(begun), list(graph), eager.output])
+    assert_exact(handler, provider, calls=4)
 
 
 def test_an_end_whose_start_was_never_seen_counts_once(provider, model):
@@ -220,9 +219,7 @@ def test_a_call_is_reported_under_its_agent_tool_or_node(provider, model, mode):
     run(mode, make_graph(as_node(model)), QUESTION, using(handler))
     run(mode, model, "Hi", {"run_name": "greeting"} | using(handler))
     run(mode, model, "Hi", using(handler))
-    # The first releases of create_agent keep its name from callbacks.
-    agents = ("boss", "helper") if HAS_V3 else ("model", "delegate")
-    steps = [agents[0], "search", *agents, "node0", "greeting", ""]
+    steps = ["boss", "search", "boss", "helper", "node0", "greeting", ""]
     assert [record.step for record in records] == steps
 
 

@@ -15,9 +15,13 @@ from tests.loopback import langchain_models
 
 from .helpers import (
     BOTH,
+    QUESTION,
+    V3_MODES,
+    as_node,
     assert_estimated,
     assert_exact,
     bill,
+    make_graph,
     make_handler,
     prompts,
     reply,
@@ -39,13 +43,22 @@ def generate(method, model, texts, *handlers):
 @pytest.mark.parametrize("mode", BOTH)
 @pytest.mark.parametrize("factory", ["openai_chat", "openai_responses", "openai_completions"])
 def test_a_cache_hit_is_free(provider, factory, mode):
-    model = getattr(langchain_models, factory)(provider, cache=InMemoryCache(maxsize=9))
-    model.cache.update("unrelated", "", [])  # Some releases take an empty cache for none.
+    model = getattr(langchain_models, factory)(provider, cache=InMemoryCache())
     with make_handler() as handler:
         for _ in range(3):
             run(mode, model, "Hi")
     assert_exact(handler, provider, calls=1)
     assert handler.tracker.usage.llm_calls == 1
+
+
+@pytest.mark.parametrize("mode", V3_MODES)
+def test_a_cache_hit_that_is_replayed_as_a_stream_is_not_cut(provider, mode):
+    provider.reply = reply(output_tokens=100)
+    model = langchain_models.openai_chat(provider, cache=InMemoryCache(), stream_usage=True)
+    graph, handler = make_graph(as_node(model)), make_handler(max_cost=0.1)
+    run(mode, graph, QUESTION)
+    run(mode, graph, QUESTION, using(handler))
+    assert (totals(handler), len(provider.requests)) == ((0, 0, 0), 1)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -16,7 +16,6 @@ from tests.loopback import Provider, langchain_models
 
 from .helpers import (
     BOTH,
-    HAS_V3,
     QUESTION,
     V3_MODES,
     Rival,
@@ -117,26 +116,28 @@ def test_a_sync_agent_that_is_left_finishes_its_call(provider, model):
 
 def test_a_stream_that_is_never_read_costs_nothing(provider, model):
     handler = make_handler()
-    streams = [model.stream("Hi", using(handler))]
-    streams += [model.stream_events("Hi", using(handler), version="v3")] if HAS_V3 else []
+    streams = (
+        model.stream("Hi", using(handler)),
+        model.stream_events("Hi", using(handler), version="v3"),
+    )
     assert (totals(handler), provider.requests) == ((0, 0, 0), [])
+    del streams
 
 
-if HAS_V3:
+def test_a_v3_stream_that_is_dropped_without_an_event_is_estimated(provider, model):
+    handler = make_handler()
+    with provider.hold(after_chunks=5), warns_of_estimate():
+        next(iter(model.stream_events("Hi", using(handler), version="v3").text))
+        until(lambda: collected(handler))
+    assert_estimated(handler)
 
-    def test_a_v3_stream_that_is_dropped_without_an_event_is_estimated(provider, model):
-        handler = make_handler()
-        with provider.hold(after_chunks=5), warns_of_estimate():
-            next(iter(model.stream_events("Hi", using(handler), version="v3").text))
-            until(lambda: collected(handler))
-        assert_estimated(handler)
 
-    def test_an_async_v3_stream_delivers_the_reply_that_reaches_the_cap(provider, model):
-        with make_handler(max_cost=0.1) as handler:
-            assert run("async_v3", model, "Hi").text  # LangChain fires its end event afterwards.
-            with pytest.raises(BudgetExceededError, match="was not sent"):
-                run("async_v3", model, "Hi")
-        assert_exact(handler, provider, calls=1)
+def test_an_async_v3_stream_delivers_the_reply_that_reaches_the_cap(provider, model):
+    with make_handler(max_cost=0.1) as handler:
+        assert run("async_v3", model, "Hi").text  # LangChain fires its end event afterwards.
+        with pytest.raises(BudgetExceededError, match="was not sent"):
+            run("async_v3", model, "Hi")
+    assert_exact(handler, provider, calls=1)
 
 
 @pytest.mark.parametrize("mode", [*BOTH, *STREAMS])
@@ -235,6 +236,15 @@ def test_a_rejected_request_is_free(provider, model, mode, status):
     with make_handler() as handler, pytest.raises(openai.APIStatusError):
         run(mode, model, "Hi")
     assert totals(handler) == (0, 0, 0)
+
+
+def test_each_attempt_of_with_retry_counts(provider, model):
+    provider.script(reply(drop=True), reply(status=429))
+    with make_handler() as handler, warns_of_estimate():
+        model.with_retry(wait_exponential_jitter=False).invoke("Hi")
+    spent, estimated, _ = totals(handler)
+    assert handler.tracker.usage.llm_calls == 2
+    assert (spent - estimated, len(provider.requests)) == (pytest.approx(0.1), 3)
 
 
 def test_a_request_that_finds_no_server_is_free():

@@ -246,7 +246,7 @@ def test_before_limit_refuses_below_the_providers_minimum(provider, factory, opt
 def test_a_block_around_the_agent_adds_other_middlewares_calls(provider, model):
     provider.reply = reply()
     handler = make_handler()
-    summarize = SummarizationMiddleware(model, max_tokens_before_summary=1, messages_to_keep=1)
+    summarize = SummarizationMiddleware(model, trigger=("messages", 2), keep=("messages", 1))
     with handler:
         make_agent(model, summarize, BudgetMiddleware(handler)).invoke({"messages": ["a", "b"]})
     assert_exact(handler, provider, calls=2)

@@ -64,6 +64,10 @@ def node_retry_policy(model):
     return make_graph(thrice(model), retry_policy=RetryPolicy(initial_interval=0, jitter=False))
 
 
+def node_error_handler(model):
+    return make_graph(thrice(model), error_handler=lambda state: {"messages": ["Sorry."]})
+
+
 def sub_agent_in_a_tool(model):
     return make_agent(model, tools=[sub_agent(model)])
 
@@ -75,10 +79,7 @@ def tool_node_that_handles_errors(model):
 
 
 def summarization_middleware(model):
-    if hasattr(middleware, "ModelRetryMiddleware"):
-        options = {"trigger": ("messages", 2), "keep": ("messages", 2)}
-    else:
-        options = {"max_tokens_before_summary": 1, "messages_to_keep": 2}
+    options = {"trigger": ("messages", 2), "keep": ("messages", 2)}
     return make_agent(model, middleware.SummarizationMiddleware(model, **options))
 
 
@@ -94,8 +95,7 @@ def tool_error_middleware(model):
 WAYS = [
     *(with_retry, fallback_model, fallback_text, fallback_middleware, tool_retry_middleware),
     *(node_retry_policy, sub_agent_in_a_tool, tool_node_that_handles_errors),
-    summarization_middleware,
-    *[model_retry_middleware] * hasattr(middleware, "ModelRetryMiddleware"),
+    *(summarization_middleware, model_retry_middleware, node_error_handler),
     *[tool_error_middleware] * hasattr(middleware, "ToolErrorMiddleware"),
 ]
 
