@@ -1,7 +1,7 @@
 """What a shared store adds to a call. No framework and no model is timed.
 
-Ours and the baseline take turns, in short rounds. Times are means, so that SQLite's checkpoints
-count on both sides.
+Ours and the baseline take turns, by the wall clock. A round is long enough that SQLite's
+checkpoints count on both sides.
 
 Reserve plus settle
     Ours: the store's two operations for one call in one capped budget. They write the hold, the
@@ -24,23 +24,20 @@ The event loop's lag
 """
 
 import asyncio
-import itertools
 import multiprocessing.synchronize
 import random
 import sqlite3
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from executionkit_integrations import CallUsage, CostTracker
-from executionkit_integrations._call import Call
-from executionkit_integrations._estimate import Content
-from executionkit_integrations._handler import Metered
+from benchmarks.core_calls import USAGE, make_call, new_call
+from benchmarks.timing import Result, Work, compare, repeated, wall_seconds
+from executionkit_integrations import CostTracker
 from executionkit_integrations._periods import calendar_for
-from executionkit_integrations._request import Request
 from executionkit_integrations._route import new_id
 from executionkit_integrations._shared_ledger import LEASE_SECONDS, LOOP_SECONDS
 from executionkit_integrations._usage import Tally
@@ -49,10 +46,7 @@ from executionkit_integrations.stores._open import open_store
 from executionkit_integrations.stores._sqlite_file import PRAGMAS
 from tests.redis_server import RedisServer
 
-Result = tuple[str, str, str, bool]
-Work = Callable[[], object]
-
-ROUNDS, CALLS_PER_ROUND = 30, 50
+CALLS_PER_ROUND = 1000
 TASKS, LOAD_SECONDS = 64, 1.0
 CAP = 10**6
 TALLY = Tally(cost=45 * 10**8, input_tokens=1000, output_tokens=100, llm_calls=1, calls=1)
@@ -95,7 +89,7 @@ def _on_redis(server: RedisServer) -> list[Result]:
         work = "Reserve plus settle on Redis, against two PINGs"
         timed = _compare(work, 2.5, ours, lambda: (client.ping(), client.ping()))
         before = client.info("stats")["total_reads_processed"]
-        _seconds_each(ours)
+        repeated(ours, CALLS_PER_ROUND)()
         reads = client.info("stats")["total_reads_processed"] - before - 1  # One is INFO's.
     trips = reads / CALLS_PER_ROUND
     return [("Round trips to Redis for one call", "2", f"{trips:g}", trips == 2), timed]
@@ -123,13 +117,7 @@ def _with_children(store: str, few_url: str, many_url: str) -> Result:
 def _call_among(children: int, url: str) -> Work:
     _store_children(children, url)
     company = CostTracker(name="acme", max_cost=CAP, store=url)
-
-    def work() -> None:
-        call = _new_call(company.child(str(random.randrange(children)), max_cost=CAP))
-        call.start()
-        call.end(CallUsage(1000, 100))
-
-    return work
+    return lambda: make_call(company.child(str(random.randrange(children)), max_cost=CAP))
 
 
 def _store_children(children: int, url: str) -> None:
@@ -174,10 +162,10 @@ async def _lags_under_load(url: str | None) -> list[float]:
 
     async def make_calls() -> None:
         while time.monotonic() < end:
-            call = _new_call(tracker)
+            call = new_call(tracker)
             await call.astart()
             await asyncio.sleep(random.uniform(0.025, 0.075))
-            call.end(CallUsage(1000, 100))
+            call.end(USAGE)
 
     load = asyncio.gather(*[make_calls() for _ in range(TASKS)])
     lags = []
@@ -206,17 +194,10 @@ def _another_process_calling(url: str) -> Iterator[None]:
 
 def _call_for_ever(url: str, has_begun: multiprocessing.synchronize.Event) -> None:
     tracker = CostTracker(name="acme", max_cost=CAP, store=url)
-    for count in itertools.count():
-        call = _new_call(tracker)
-        call.start()
-        call.end(CallUsage(1000, 100))
-        if not count:
-            has_begun.set()
-
-
-def _new_call(tracker: CostTracker) -> Call:
-    handler = Metered(tracker, input_rate=3e-6, output_rate=15e-6)
-    return Call(Request("gpt-4o", Content(["Hello"], 1), 100), [handler._meter])
+    make_call(tracker)
+    has_begun.set()
+    while True:
+        make_call(tracker)
 
 
 def _entry(budgets: list[str]) -> Entry:
@@ -226,16 +207,6 @@ def _entry(budgets: list[str]) -> Entry:
     return Entry(slot, False, slot.hour + 401 * 86400, "gpt-4o", "", tallies, labels)
 
 
-def _compare(work: str, most: float, ours: Work, baseline: Work) -> Result:
-    rounds = [(_seconds_each(ours), _seconds_each(baseline)) for _ in range(1 + ROUNDS)][1:]
-    our_time, base_time = (statistics.mean(times) * 1e6 for times in zip(*rounds, strict=True))
-    ratio = our_time / base_time
-    result = f"{ratio:.2f}x ({our_time:.0f} µs against {base_time:.0f} µs)"
-    return work, f"at most {most:g}x", result, ratio <= most
-
-
-def _seconds_each(work: Work) -> float:
-    began = time.perf_counter()
-    for _ in range(CALLS_PER_ROUND):
-        work()
-    return (time.perf_counter() - began) / CALLS_PER_ROUND
+def _compare(name: str, target: float, ours: Work, baseline: Work) -> Result:
+    sides = (repeated(work, CALLS_PER_ROUND) for work in (ours, baseline))
+    return compare(name, target, *sides, CALLS_PER_ROUND, wall_seconds, turns=7)

@@ -7,8 +7,6 @@ from collections.abc import Callable
 Result = tuple[str, str, str, bool]  # The work, its target, what was measured, and if it was met.
 Work = Callable[[], object]
 
-ROUNDS = 101
-
 
 def cpu_seconds(work: Work) -> float:
     began = time.process_time()
@@ -16,13 +14,27 @@ def cpu_seconds(work: Work) -> float:
     return time.process_time() - began
 
 
+def wall_seconds(work: Work) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def repeated(work: Work, times: int) -> Work:
+    def run() -> None:
+        for _ in range(times):
+            work()
+
+    return run
+
+
 def compare(
-    name: str, target: float, ours: Work, theirs: Work, calls: int, clock=cpu_seconds
+    name: str, target: float, ours: Work, theirs: Work, calls: int, clock=cpu_seconds, turns=101
 ) -> Result:
     """Each piece of work makes `calls` calls. The ratio is the median of the rounds' ratios."""
     ours(), theirs()
     rounds = []
-    for turn in range(ROUNDS):
+    for turn in range(turns):
         order = (ours, theirs) if turn % 2 else (theirs, ours)
         seconds = {work: clock(work) for work in order}
         rounds.append((seconds[ours], seconds[theirs]))
