@@ -15,7 +15,7 @@ from typing import Any
 from llama_index.core.callbacks import EventPayload
 
 from .._call import Call
-from .._errors import BudgetError, BudgetExceededError
+from .._errors import BudgetExceededError
 from .._handler import Handler
 from .._meter import Meter
 from .._request import Request
@@ -91,17 +91,15 @@ class Pair:
     def start(self) -> None:
         assert self.call
         self.must_wait = False
-        self.call.start()
+        with _refusals.noting():
+            self.call.start()
         self._prepare()
 
     async def astart(self) -> None:
         assert self.call
         self.must_wait = False
-        try:
+        with _refusals.noting():
             await self.call.astart()
-        except BudgetError as error:
-            _refusals.noted(error)
-            raise
         self._prepare()
 
     def note(self, chunk: Any) -> None:
@@ -199,6 +197,7 @@ class Pair:
         return usage[:2] not in (*counts, tuple(map(sum, zip(*counts, strict=True))))
 
     def _prepare(self) -> None:
+        """Make our changes to what is about to be sent."""
         if self.call and self.call.is_lowered:
             set_limit(self.model, self.kwargs, self.call.output_limit)
         if "stream" in self.method and all(each._stream_usage for each in self.scope.handlers()):
@@ -253,10 +252,9 @@ def surroundings(
     model: Any, handlers: Sequence[Any], span: Span | None
 ) -> tuple[Scope | None, Pair | None]:
     """Who counts a call that starts here, if anyone, and the open pair that it is inside."""
-    attached = _gate.attached_to(model)
-    if handlers:
-        # `isinstance` is slow on an abstract class.
-        attached = [each for each in (*handlers, *attached) if Handler in type(each).__mro__]
+    # `isinstance` is slow on an abstract class.
+    attached = [each for each in handlers if Handler in type(each).__mro__] if handlers else []
+    attached += _gate.attached_to(model)
     scope = Scope(BLOCK.get(), attached, span.step if span else "")
     outer = _open_pair_around(span) if _open else None
     for maker in _spans.makers.around_here():

@@ -112,15 +112,12 @@ def _meter_class(cls: type, family: str) -> None:
 def _metered(name: str, method: Any) -> Any:
     def metered(model: Any, *args: Any, **kwargs: Any) -> Any:
         send = partial(method.__get__(model, type(model)), *args, **kwargs)
-        try:
+        with _refusals.noting():
             if not (sending := _plan(model, name, (*args, *kwargs.values()))):
                 return send()
             sending.call.start()
             with sending.metered():
                 sending.result = send()
-        except BudgetError as error:
-            _refusals.noted(error)
-            raise
         return sending.result
 
     return metered
@@ -129,12 +126,9 @@ def _metered(name: str, method: Any) -> Any:
 def _ametered(name: str, method: Any) -> Any:
     async def metered(model: Any, *args: Any, **kwargs: Any) -> Any:
         send = partial(method.__get__(model, type(model)), *args, **kwargs)
-        try:
+        with _refusals.noting():
             sending = _plan(model, name, (*args, *kwargs.values()))
             return await (_asend(sending, send) if sending else send())
-        except BudgetError as error:
-            _refusals.noted(error)
-            raise
 
     return metered
 

@@ -49,16 +49,16 @@ _installing = threading.Lock()
 
 def install() -> None:
     root = get_dispatcher()
-    if _SPAN_WATCHER_ID in map(id, root.span_handlers):
+    if _SpanWatcher in map(type, root.span_handlers):
         return
     with _installing:
-        if _SPAN_WATCHER_ID not in map(id, root.span_handlers):
+        if _SpanWatcher not in map(type, root.span_handlers):
             _internals.wrap_method(CallbackManager, "on_event_start", _hearing_starts)
             _internals.wrap_method(CallbackManager, "on_event_end", _hearing_ends)
             _internals.make_image_methods_spans(root.span)
             if _ChunkWatcher not in map(type, root.event_handlers):
                 root.add_event_handler(_ChunkWatcher())
-            root.add_span_handler(_SPAN_WATCHER)
+            root.add_span_handler(_SpanWatcher())
 
 
 def on_start(kind: CBEventType, payload: Any, key: str, handlers: Sequence[Any]) -> None:
@@ -186,7 +186,3 @@ def _leave(span_id: str, instance: Any, result: Any, error: BaseException | None
         _structured.leave(span, result)
     elif span.kind == "pipeline":
         _workers.leave(span, instance)
-
-
-_SPAN_WATCHER = _SpanWatcher()
-_SPAN_WATCHER_ID = id(_SPAN_WATCHER)

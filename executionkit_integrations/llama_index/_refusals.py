@@ -1,5 +1,7 @@
 """Follows a refusal outwards, so that a `with` block can raise one that LlamaIndex swallowed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from llama_index.core.chat_engine.types import StreamingAgentChatResponse
@@ -24,6 +26,15 @@ def noted(error: _Error) -> _Error:
     for each in _blocks_inside(block, span):
         each.swallowed = None  # No framework code stands between the error and this block.
     return error
+
+
+@contextmanager
+def noting() -> Iterator[None]:
+    try:
+        yield
+    except BudgetError as error:
+        noted(error)
+        raise
 
 
 def leave(span: Span, result: object, error: BaseException | None) -> None:

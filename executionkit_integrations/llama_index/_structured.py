@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from .._call import Call
-from .._errors import BudgetError
 from .._estimate import Content
 from .._request import Request
 from .._shapes import part
@@ -61,11 +60,18 @@ def enter(span: Span, arguments: Mapping[str, Any]) -> None:
 
 
 def mark_metered(span: Span | None) -> None:
-    for each in (span, *_spans.makers.around_here()) if _unknown_streams else (span,):
-        while each:
-            if type(each.work) is Prediction:
-                each.work.is_metered = True
-            each = each.parent
+    """The structured calls around this point have shown us their request."""
+    _mark_outwards(span)
+    if _unknown_streams:
+        for maker in _spans.makers.around_here():
+            _mark_outwards(maker)
+
+
+def _mark_outwards(span: Span | None) -> None:
+    while span:
+        if type(span.work) is Prediction:
+            span.work.is_metered = True
+        span = span.parent
 
 
 def leave(span: Span, result: Any) -> None:
@@ -85,13 +91,12 @@ def leave(span: Span, result: Any) -> None:
 def _stream_gone(prediction: Prediction) -> None:
     _unknown_streams.discard(prediction)
     if not prediction.is_metered:
-        call = prediction.call()
-        call.end(call.expected_usage(call.quotes[-1]), estimated=True, why=_WHY)
+        prediction.call().end_unseen(_WHY)
 
 
 def _metered(streams: bool, send: Any) -> Any:
     def metered(*args: Any, **kwargs: Any) -> Any:
-        with _noting_refusals():
+        with _refusals.noting():
             if not (call := _plan(kwargs, streams)):
                 return send(*args, **kwargs)
             call.start()
@@ -104,7 +109,7 @@ def _metered(streams: bool, send: Any) -> Any:
 
 def _ametered(streams: bool, send: Any) -> Any:
     async def metered(*args: Any, **kwargs: Any) -> Any:
-        with _noting_refusals():
+        with _refusals.noting():
             if not (call := _plan(kwargs, streams)):
                 return await send(*args, **kwargs)
             _calls.watch_loop(call)
@@ -147,7 +152,7 @@ def _chunks(stream: Iterator[Any], call: Call) -> Iterator[Any]:
         for chunk in stream:
             call.progress(part(chunk, "text") or "")
             yield chunk
-    with _noting_refusals():
+    with _refusals.noting():
         _end(call, chunk)
 
 
@@ -157,18 +162,13 @@ async def _achunks(stream: AsyncIterator[Any], call: Call) -> AsyncIterator[Any]
         async for chunk in stream:
             call.progress(part(chunk, "text") or "")
             yield chunk
-    with _noting_refusals():
+    with _refusals.noting():
         _end(call, chunk)
 
 
 def _end(call: Call, reply: Any) -> Any:
     usage, served = _reply.read_raw(reply, call.request.model)
-    if usage is None and not call.chunks:
-        usage = call.expected_usage(call.quotes[-1])
-        reached = call.end(usage, served, estimated=True)
-    else:
-        reached = call.end(usage, served)
-    if reached:
+    if reached := call.end(usage, served) if usage or call.chunks else call.end_unseen():
         reached.response = reply
         raise reached
     return reply
@@ -183,13 +183,4 @@ def _failing(call: Call) -> Iterator[None]:
         if usage:
             call.end(usage, served)
         call.fail(error)
-        raise
-
-
-@contextmanager
-def _noting_refusals() -> Iterator[None]:
-    try:
-        yield
-    except BudgetError as error:
-        _refusals.noted(error)
         raise

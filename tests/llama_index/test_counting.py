@@ -1,5 +1,6 @@
 """One request counts once, however many events it fires, and whatever its reply looks like."""
 
+import asyncio
 import base64
 import json
 
@@ -12,11 +13,12 @@ from llama_index.core.workflow import StartEvent, StopEvent, Workflow, step
 from llama_index.llms.langchain import LangChainLLM
 from openai import APIConnectionError, APITimeoutError, RateLimitError
 
-from executionkit_integrations import BudgetExceededError, CostWarning
+from executionkit_integrations import BudgetExceededError, CostWarning, Rates
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.llama_index.helpers import (
     CALL,
     METHODS,
+    RATES,
     REPLY,
     Local,
     add,
@@ -115,6 +117,26 @@ def test_a_model_that_calls_others_is_charged_only_for_its_own_request(tokens, c
     handler = make_handler()
     handler.attach(Wrapper(inner=llm, raw=raw)).chat([ChatMessage(content="Hello")])
     assert (handler.tracker.total_cost, handler.tracker.reserved) == (calls * CALL, 0)
+
+
+async def test_an_async_method_that_runs_the_sync_one_in_a_thread_counts_once():
+    class Threaded(Local):
+        @llm_completion_callback()
+        async def acomplete(self, prompt, formatted=False, **kwargs):
+            return await asyncio.to_thread(self.complete, prompt)
+
+    handler = make_handler(max_cost=2 * CALL, max_wait=5)
+    await handler.attach(Threaded()).acomplete("Hello")
+    assert (handler.tracker.total_cost, handler.tracker.reserved) == (CALL, 0)
+
+
+@pytest.mark.parametrize("make", [models.openai_chat, models.openai_responses, models.bedrock])
+def test_a_model_named_in_the_call_is_the_one_whose_rate_is_needed(make, provider):
+    llm = make(provider)
+    rates = {"other": Rates(input=RATES["input"], output=RATES["output"])}
+    with make_handler(input_rate=None, output_rate=None, rates=rates) as handler:
+        llm.chat([ChatMessage(content="Hello")], model="other")
+    assert_exact(handler, provider, calls=1)
 
 
 async def test_a_default_function_agent_is_exact_with_its_tool_calls_intact(provider, llm):

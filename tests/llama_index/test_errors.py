@@ -9,9 +9,10 @@ from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActA
 from llama_index.core.chat_engine import SimpleChatEngine, context
 from llama_index.core.extractors import KeywordExtractor
 from llama_index.core.ingestion import IngestionPipeline
-from llama_index.core.query_engine import SubQuestionQueryEngine
+from llama_index.core.query_engine import RouterQueryEngine, SubQuestionQueryEngine
 from llama_index.core.question_gen import LLMQuestionGenerator
 from llama_index.core.schema import TextNode
+from llama_index.core.selectors import LLMSingleSelector
 from llama_index.core.tools import QueryEngineTool
 from llama_index.core.workflow import Context, Event, StartEvent, StopEvent, Workflow, step
 from workflows.retry_policy import retry_policy, stop_after_attempt, wait_fixed
@@ -37,6 +38,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExc
 
 def query_engine(llm, **options):
     return make_index().as_query_engine(llm=llm, **options)
+
+
+def router(llm):
+    tools = [QueryEngineTool.from_defaults(query_engine(llm))]
+    return RouterQueryEngine(LLMSingleSelector.from_defaults(llm=llm), tools, llm=llm)
 
 
 async def read(response):
@@ -75,6 +81,8 @@ RUNS = {
     "query over async code": lambda llm: query_engine(
         llm, response_mode="accumulate", use_async=True
     ).query("Where?"),
+    "router": lambda llm: router(llm).query("Where?"),
+    "async router": lambda llm: router(llm).aquery("Where?"),
     "extractor": lambda llm: KeywordExtractor(llm=llm, show_progress=False)([TextNode(text="a")]),
     "workflow": lambda llm: Ask(lambda: llm.acomplete("Hello")).run(),
     "workflow that streams": lambda llm: Ask(lambda: llm.astream_complete("Hello")).run(),
