@@ -148,10 +148,7 @@ def broken_runs(error: BaseException) -> Iterator[tuple[Any, Any, bool]]:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name = frame.f_code.co_name
         if name in _STARTS and _is_in(frame, CALLBACKS):
-            names = frame.f_locals
-            yield names.get("run_id_"), names.get("self"), False
-            for manager in names.get("managers", ())[:1]:
-                yield manager.run_id, manager, False
+            yield frame.f_locals.get("run_id_"), frame.f_locals.get("self"), False
         elif name == "agenerate" and not REPORTS_CANCELS and _is_in(frame, _MODELS[0]):
             for manager in frame.f_locals.get("run_managers", ()):
                 yield manager.run_id, manager, True
@@ -160,6 +157,13 @@ def broken_runs(error: BaseException) -> Iterator[tuple[Any, Any, bool]]:
             names = frame.f_locals
             if (manager := names.get("run_manager")) and "input_messages" not in names:
                 yield manager.run_id, manager, False
+
+
+def broken_starts(error: BaseException) -> Iterator[dict[str, Any]]:
+    """The keywords of the start events that this error came out of."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in _STARTS and _is_in(frame, CALLBACKS):
+            yield frame.f_locals.get("kwargs", {})
 
 
 def error_of_our_callback() -> BaseException | None:

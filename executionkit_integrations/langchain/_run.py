@@ -64,7 +64,9 @@ class Run:
         return True
 
     def started(self) -> None:
-        if self.steered_model is not None and self.call.is_lowered:
+        if not self.call.is_open:
+            self.call.drop()  # Its batch was given up while it waited.
+        elif self.steered_model is not None and self.call.is_lowered:
             _limits.set_limit(self.steered_model, self.call.output_limit)
 
     def become_wrapper(self) -> None:
@@ -155,6 +157,9 @@ class Run:
 
     def vanished(self, _: object) -> None:
         """LangChain has let go of the run's id, so no event will come."""
+        if self.prompts and len(self.prompts.runs) < self.prompts.batch.size:
+            self.abort()  # A batch is sent only once all of it has started.
+            return
         was_cancelled = self.call.task and not (_internals.REPORTS_CANCELS or self.has_rivals)
         if was_cancelled:
             self.call.fail(VanishedRun(), billed=True)

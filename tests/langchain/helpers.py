@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
@@ -126,6 +127,12 @@ def run(mode, runnable, question, config=None):
     if mode in _SYNC:
         return _SYNC[mode](runnable, question, config)
     return asyncio.run(_ASYNC[mode](runnable, question, config))
+
+
+def generate(method, model, texts, *handlers):
+    inputs = prompts(*texts) if isinstance(model, BaseChatModel) else list(texts)
+    result = getattr(model, method)(inputs, callbacks=list(handlers) or None)
+    return asyncio.run(result) if method == "agenerate" else result
 
 
 def in_thread(function, *arguments):

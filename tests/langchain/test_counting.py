@@ -21,6 +21,7 @@ from .helpers import (
     assert_estimated,
     assert_exact,
     bill,
+    generate,
     make_graph,
     make_handler,
     prompts,
@@ -34,12 +35,6 @@ from .helpers import (
 either_generate = pytest.mark.parametrize("method", ["generate", "agenerate"])
 
 
-def generate(method, model, texts, *handlers):
-    inputs = prompts(*texts) if isinstance(model, BaseChatModel) else list(texts)
-    result = getattr(model, method)(inputs, callbacks=list(handlers))
-    return asyncio.run(result) if method == "agenerate" else result
-
-
 @pytest.mark.parametrize("mode", BOTH)
 @pytest.mark.parametrize("factory", ["openai_chat", "openai_responses", "openai_completions"])
 def test_a_cache_hit_is_free(provider, factory, mode):
@@ -49,6 +44,13 @@ def test_a_cache_hit_is_free(provider, factory, mode):
             run(mode, model, "Hi")
     assert_exact(handler, provider, calls=1)
     assert handler.tracker.usage.llm_calls == 1
+
+
+def test_a_spent_budget_refuses_a_cache_hit(provider):
+    model = langchain_models.openai_chat(provider, cache=InMemoryCache())
+    model.invoke("Hi")
+    with pytest.raises(BudgetExceededError):
+        model.invoke("Hi", using(make_handler(max_cost=0)))
 
 
 @pytest.mark.parametrize("mode", V3_MODES)

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 import openai
 import pytest
-from langchain_core.callbacks import AsyncCallbackHandler
+from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.rate_limiters import InMemoryRateLimiter
 from langchain_core.runnables import RunnableLambda, RunnableParallel
@@ -24,6 +24,7 @@ from .helpers import (
     assert_exact,
     auntil,
     collected,
+    generate,
     make_agent,
     make_graph,
     make_handler,
@@ -109,6 +110,14 @@ async def test_an_async_stream_that_is_left_is_estimated(provider, model, kind):
 def test_a_sync_agent_that_is_left_finishes_its_call(provider, model):
     handler = make_handler()
     stream = make_agent(model).stream(QUESTION, using(handler), stream_mode="messages")
+    next(stream)
+    stream.close()
+    assert_exact(handler, provider, calls=1)
+
+
+def test_a_sync_chain_that_is_left_finishes_its_call(provider, model):
+    handler = make_handler()
+    stream = (model | StrOutputParser()).stream("Hi", using(handler))
     next(stream)
     stream.close()
     assert_exact(handler, provider, calls=1)
@@ -295,6 +304,22 @@ def test_another_handler_that_refuses_a_start_leaves_nothing(provider, model, mo
         with handler:
             run(mode, model, "Hi", using(handler, rival))
     assert held.traceback
+    assert (totals(handler), provider.requests) == ((0, 0, 0), [])
+
+
+@pytest.mark.parametrize("method", ["generate", "agenerate"])
+@pytest.mark.parametrize("factory", ["openai_chat", "openai_completions"])
+def test_another_handler_that_refuses_a_later_prompt_leaves_nothing(provider, factory, method):
+    class Guard(BaseCallbackHandler):
+        raise_error = run_inline = True
+
+        def on_llm_start(self, serialized, prompts, **kwargs):
+            if "bad" in prompts[0]:
+                raise PermissionError("Not allowed.")
+
+    model = getattr(langchain_models, factory)(provider, callbacks=[Guard()])
+    with pytest.raises(PermissionError), make_handler() as handler:
+        generate(method, model, ["a", "bad", "c"])
     assert (totals(handler), provider.requests) == ((0, 0, 0), [])
 
 

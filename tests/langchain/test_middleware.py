@@ -3,7 +3,12 @@
 import copy
 
 import pytest
-from langchain.agents.middleware import SummarizationMiddleware
+from langchain.agents.middleware import (
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    SummarizationMiddleware,
+    ToolRetryMiddleware,
+)
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -119,6 +124,31 @@ def test_interrupt_pauses_once_and_resumes_without_paying_twice(provider, model,
         handler.max_cost = 0.2
         assert run(mode, agent, RESUME, THREAD)["messages"][-1].text == "Done."
     assert len(ran) == 3
+    assert_exact(handler, provider, calls=2)
+
+
+@sync_and_async
+@pytest.mark.parametrize("on_limit", ["raise", "end", "interrupt"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_retrying_middleware_on_either_side_sends_nothing_more(
+    provider, model, on_limit, order, mode
+):
+    handler, at_once = make_handler(max_cost=0.25, stop="before_limit"), {"initial_delay": 0}
+    stack = [
+        ModelFallbackMiddleware(model),
+        ModelRetryMiddleware(**at_once, on_failure="error"),
+        ToolRetryMiddleware(**at_once),
+        BudgetMiddleware(handler, on_limit),
+    ]
+    agent = make_agent(model, *stack[::order], checkpointer=InMemorySaver())
+    try:
+        state = run(mode, agent, QUESTION, THREAD)
+    except BudgetExceededError:
+        outcome = "raise"
+    else:
+        has_ended = "budget_exceeded" in state["messages"][-1].response_metadata
+        outcome = "interrupt" if "__interrupt__" in state else "end" * has_ended
+    assert outcome == on_limit
     assert_exact(handler, provider, calls=2)
 
 

@@ -105,6 +105,18 @@ async def test_a_cancelled_waiter_leaves_nothing_behind(provider, greedy, is_sto
     handler.tracker.close()
 
 
+async def test_a_text_batch_that_is_cancelled_while_it_waits_leaves_nothing(provider, greedy):
+    with make_handler(max_cost=5) as handler, provider.hold():
+        first = asyncio.create_task(greedy.ainvoke("Hi"))
+        await auntil(lambda: provider.requests)
+        texts = asyncio.create_task(langchain_models.openai_completions(provider).abatch([*"abc"]))
+        await auntil(lambda: waiters(handler))
+        texts.cancel()
+        await auntil(lambda: texts.done() and not waiters(handler))
+    await first
+    assert_exact(handler, provider, calls=1)
+
+
 @pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
 def test_a_wait_that_runs_out_names_who_holds_the_money(provider, greedy, mode):
     handler = make_handler(max_cost=5, max_wait=0.05)
