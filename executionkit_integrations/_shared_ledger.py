@@ -17,6 +17,7 @@ from ._errors import StoreUnavailableError
 from ._ledger import IDLE_SECONDS, Ledger, OpenCall, Settlement, T
 from ._warn import logger
 from .stores._base import Balance, Hold, Limit, Store
+from .stores._threads import start_daemon
 
 LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
 RENEW_SECONDS = 15.0
@@ -241,11 +242,8 @@ class SharedLedger(Ledger):
     def _start_keeper(self) -> None:
         with self._lock:
             if not self._has_keeper:
-                self._has_keeper = True
-                try:
-                    threading.Thread(target=self._keep, name="cost-keeper", daemon=True).start()
-                except RuntimeError:  # No thread can start, as while Python exits.
-                    self._has_keeper = False
+                self._has_keeper = True  # First, as a finalizer may come here meanwhile.
+                self._has_keeper = start_daemon("cost-keeper", self._keep)
 
     def _keep(self) -> None:
         """Retry owed settles and renew leases, for as long as there are any."""

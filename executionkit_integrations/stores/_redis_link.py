@@ -6,7 +6,6 @@ connections directly, which leaves finding the right node of a cluster to us.
 
 import os
 import re
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -22,6 +21,7 @@ from .._errors import StoreUnavailableError
 from ._records import FORMAT_VERSION
 from ._redis_scripts import key_prefix, plain_command, script_command
 from ._redis_settings import Address, Settings
+from ._threads import start_daemon
 
 _MAX_CONNECTIONS = 64
 _MAX_ROUTES = 4096
@@ -191,10 +191,8 @@ class Link:
             else:
                 connected.set_result(None)
 
-        try:
-            threading.Thread(target=connect, name="executionkit-connect", daemon=True).start()
-        except RuntimeError:
-            connect()  # No thread can start while Python exits.
+        if not start_daemon("cost-connect", connect):
+            connect()
         connected.result(max(deadline - time.monotonic(), 0))
         return connection
 

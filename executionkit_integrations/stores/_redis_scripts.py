@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from hashlib import sha1
-from importlib.resources import files
+from pathlib import Path
 from urllib.parse import quote
 
 from ._base import MAX_STEPS_PER_DAY, OTHER_STEPS
@@ -20,6 +20,8 @@ _INCLUDES = {
     "lapse": ("amounts", "entries"),
     "reset": ("amounts",),
 }
+# Read now: the first settle may come while Python exits, or after an upgrade has replaced them.
+_FILES = {path.stem: path.read_text("utf-8") for path in Path(__file__).parent.glob("lua/*.lua")}
 
 
 def key_prefix(root: str) -> str:
@@ -35,8 +37,7 @@ def source_of(script: str) -> str:
         f"local MAX_STEPS_PER_DAY, OTHER_STEPS = {MAX_STEPS_PER_DAY}, '{quote(OTHER_STEPS)}'\n"
     )
     parts = ("common", *_INCLUDES.get(script, ()), script)
-    folder = files(__package__) / "lua"
-    return constants + "".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
+    return constants + "".join(_FILES[part] for part in parts)
 
 
 def script_command(

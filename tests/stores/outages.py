@@ -5,7 +5,11 @@ import sqlite3
 from contextlib import closing, contextmanager
 from unittest import mock
 
-from executionkit_integrations import CostTracker, _shared_ledger
+from executionkit_integrations import CallUsage, CostTracker, _shared_ledger
+from executionkit_integrations._call import Call
+from executionkit_integrations._estimate import Content
+from executionkit_integrations._handler import Metered
+from executionkit_integrations._request import Request
 
 
 @contextmanager
@@ -57,6 +61,16 @@ def redis_hanging(server):
 
 
 OUTAGES = [sqlite_locked, sqlite_full, redis_down, redis_full, redis_hanging]
+
+
+def leave_a_call_open(url):
+    """For a process of its own. Like an unread stream, the result ends its call when dropped."""
+    tracker = CostTracker(store=url)
+    meter = Metered(tracker, input_rate=1e-3, output_rate=0)._meter
+    call = Call(Request("model", Content(["Hello"], 1), 100), [meter])
+    call.start()
+    tracker.close()
+    return type("Stream", (), {"__del__": lambda _: call.end(CallUsage(3000, 0))})()
 
 
 def owe_a_charge(path):

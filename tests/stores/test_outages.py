@@ -211,3 +211,10 @@ def test_what_is_owed_is_stored_when_python_exits(tmp_path, sqlite_url, pytestco
         [sys.executable, "-c", script, tmp_path / "spend.db"], check=True, cwd=pytestconfig.rootpath
     )
     assert CostTracker(store=sqlite_url).total_cost == 3
+
+
+def test_a_call_that_ends_as_python_shuts_down_is_stored(shared_url, pytestconfig):
+    script = "import sys, tests.stores.outages as o; stream = o.leave_a_call_open(sys.argv[1])"
+    command = [sys.executable, "-c", script, shared_url]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)
+    assert CostTracker(store=shared_url).total_cost == 3
