@@ -4,10 +4,13 @@ import asyncio
 import bisect
 import itertools
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from . import _refusals
+from . import _refusals, _waiting
 from ._errors import StoreUnavailableError
 from ._ledger import OpenCall
+from ._request import Batch, CapId
 from ._reservation import Reservation, Shortfall
 from ._route import Leg, tightest
 from ._waiting import Line, Waiter
@@ -36,31 +39,25 @@ class Admission:
     def wait(self, place: Place | None) -> None:
         waiter = Waiter(self._ticket, None)
         while place:
-            line = place[0].ledger.lines.join(waiter, *place[1:])
-            try:
-                joined = place
+            with _in_line(waiter, joined := place) as line:
                 while place == joined:
                     if is_first := line.is_led_by(waiter):
                         place = self._attempt()
                     if place == joined:
                         waiter.sleep(self._pause(waiter, line, joined, is_first))
-            finally:
-                line.lines.leave(waiter, line)
 
     async def arrive(self, keeps_place: bool) -> None:
         place = (None if keeps_place else self._line_ahead()) or await self._aattempt()
-        waiter = place and Waiter(self._ticket, asyncio.get_running_loop())
-        while place and waiter:
-            line = place[0].ledger.lines.join(waiter, *place[1:])
-            try:
-                joined = place
-                while place == joined:
+        if place is None:
+            return
+        waiter = Waiter(self._ticket, asyncio.get_running_loop())
+        while place:
+            with _in_line(waiter, joined := place) as line:
+                while place == joined and waiter.line:
                     if is_first := line.is_led_by(waiter):
                         place = await self._aattempt()
                     if place == joined:
                         await waiter.asleep(self._pause(waiter, line, joined, is_first))
-            finally:
-                line.lines.leave(waiter, line)
 
     async def _aattempt(self) -> Place | None:
         route = self._call.route
@@ -79,7 +76,7 @@ class Admission:
         call.output_limit = self._full_limit
         if request.output_limit is None and not request.embedding:
             self._require_limit()
-        claims = self._draw_on_batch() if request.batch else None
+        claims = self._draw_on(request.batch) if request.batch else None
         shortfalls = call.take(claims, (), skip)
         idle: list[OpenCall] | None = None
         own: list[OpenCall] = []
@@ -101,7 +98,7 @@ class Admission:
                 raise _refusals.no_room(call, worst, is_own=len(own) == len(idle) and not waitable)
             shortfalls = call.take(claims, idle, skip)
         if request.batch and not call.place_in_batch:
-            request.batch.room = claims[-1] if claims else 0
+            request.batch.room = self._by_cap(claims) if claims else {}
         return None
 
     def _require_limit(self) -> None:
@@ -112,14 +109,12 @@ class Admission:
                 if guard.is_strict and (cap := guard.cap()) is not None:
                     if call.request.lowest_limit is None:
                         raise _refusals.no_limit(call, guard, cap)
+                    call.output_limit = max(call.output_limit, call.request.lowest_limit)
                     call.is_lowered = True
 
-    def _draw_on_batch(self) -> list[int] | None:
+    def _draw_on(self, batch: Batch) -> list[int] | None:
         """A batch's first call claims room for the rest, and they use it up."""
         call = self._call
-        batch = call.request.batch
-        if batch is None or batch.size < 2 or call.is_claimed_for:
-            return None
         in_full = call.route.is_strict
         sizes = [
             (quote.worst_case(call.output_limit) if in_full else call.expected_cost(payer))
@@ -129,10 +124,26 @@ class Admission:
         ]
         if not call.place_in_batch:
             return [size * (batch.size - 1) for size in sizes]
+        room = batch.room
+        for cap, size in call.drawn.items():  # A call starts again when another handler joins it.
+            room[cap] += size
+        wanted = self._by_cap(sizes)
         # The first two modes ask only that something be left, as they do of any call.
-        call.is_claimed_for = batch.room >= (sizes[-1] if in_full else 0) and batch.room > 0
-        batch.room -= sizes[-1]
+        call.is_claimed_for = all(
+            room.get(cap, -1) >= (size if in_full else min(size, 1)) for cap, size in wanted.items()
+        )
+        call.drawn = {cap: size for cap, size in wanted.items() if cap in room}
+        for cap, size in call.drawn.items():
+            room[cap] -= size
         return None
+
+    def _by_cap(self, by_payer: Sequence[int]) -> dict[CapId, int]:
+        amounts = {}
+        for leg in self._call.route.legs:
+            for (budget, _, _, is_strict), cap in leg.caps().each:
+                amount = by_payer[leg.payer_of[budget.key]]
+                amounts[leg.ledger.identity, budget.key, cap, is_strict] = amount
+        return amounts
 
     def _refuse_if_hopeless(self, shortfalls: list[Shortfall], has_claim: bool) -> None:
         call = self._call
@@ -205,4 +216,15 @@ class Admission:
         if left <= 0:
             raise _refusals.wait_ran_out(self._call, *place, max_wait)
         # The first looks again now and then: leases end, periods turn and caps rise unannounced.
-        return min(left, place[0].ledger.poll_seconds if is_first else 3600)
+        # The others look only to see that the first is still there.
+        return min(left, place[0].ledger.poll_seconds if is_first else _waiting.ABSENT_SECONDS)
+
+
+@contextmanager
+def _in_line(waiter: Waiter, place: Place) -> Iterator[Line]:
+    leg, budget, cap = place
+    lines = leg.ledger.lines
+    try:
+        yield lines.join(waiter, budget, cap)
+    finally:
+        lines.leave(waiter)

@@ -90,7 +90,7 @@ class Call(Reservation):
         """
         self._keeps_place = bool(self.parts)
         self.drop()
-        self.is_lowered = False
+        self.is_lowered = self.is_claimed_for = False
         self._plan(request, meters)
 
     def leave_out(self, counted: Sequence[Meter]) -> bool:

@@ -1,9 +1,11 @@
 """What an adapter tells the meter about a call that is about to start."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ._estimate import Content
+
+CapId = tuple[str, str, int, bool]  # A store, a budget's key, a cap, and whether it is strict.
 
 
 @dataclass(slots=True)
@@ -27,4 +29,4 @@ class Batch:
 
     size: int
     started: int = 0
-    room: int = 0  # What is left of the claim.
+    room: dict[CapId, int] = field(default_factory=dict)  # What is left of the claim.

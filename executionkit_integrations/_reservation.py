@@ -1,7 +1,7 @@
 """One call's holds in all its budgets: taken all or none."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import add
 from typing import NamedTuple
@@ -12,13 +12,14 @@ from ._meter import Meter
 from ._names import storable
 from ._periods import Slot
 from ._quote import Quote
-from ._request import Request
+from ._request import CapId, Request
 from ._route import Booking, Caps, Guard, Leg, Reading, Route, new_id
 from ._tuples import make
 from ._usage import CallUsage
 from .stores._base import Balance, Entry, Hold, Limit
 
 STALL_SECONDS = 3.0  # A stream that is silent for this long may have lost its reader.
+_NO_CEILING = 8 * 10**27  # Above any balance, and within what the stores can hold.
 
 
 class Part(NamedTuple):
@@ -54,7 +55,8 @@ class Reservation:
     worst: Sequence[int] = ()  # By payer.
     amounts: Sequence[int] = ()  # The same, with what is claimed for the rest of a batch.
     place_in_batch = 0
-    is_claimed_for = False
+    drawn: Mapping[CapId, int] = {}  # What it has taken of its batch's claim.
+    is_claimed_for = False  # Whether that claim covers it, so that no cap is asked again.
     is_lowered = False
 
     def _plan(self, request: Request, meters: Sequence[Meter]) -> None:
@@ -177,6 +179,3 @@ class Reservation:
         tallies = [quote.tally(self.expected_usage(quote), "", True)[0] for quote in self.quotes]
         model, step = storable(self.request.model), storable(self.request.step)
         return leg.entry(slot, Booking(model, step, (), tallies, (), estimated=True))
-
-
-_NO_CEILING = 8 * 10**27

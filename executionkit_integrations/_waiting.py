@@ -8,6 +8,9 @@ import time
 from collections.abc import Iterable
 from operator import attrgetter
 
+# The first waiter looks several times a second. After this long, its loop must be held up.
+ABSENT_SECONDS = 3.0
+
 _BY_TICKET = attrgetter("ticket")
 
 
@@ -18,20 +21,16 @@ class Waiter:
         self.ticket = ticket
         self.arrived_at = time.monotonic()
         self.line: Line | None = None
-        self._loop = loop
+        self.loop = loop
         self._thread_event = threading.Event()
         self._task_event = asyncio.Event()
 
-    @property
-    def is_gone(self) -> bool:
-        return self._loop is not None and self._loop.is_closed()
-
     def wake(self) -> None:
-        if self._loop is None:
+        if self.loop is None:
             self._thread_event.set()
         else:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._task_event.set)
+                self.loop.call_soon_threadsafe(self._task_event.set)
 
     def sleep(self, seconds: float) -> None:
         self._thread_event.wait(seconds)
@@ -47,7 +46,11 @@ class Waiter:
 
 
 class Line:
-    """The waiters at one cap. Only the first asks the store, so waking grows linearly."""
+    """The waiters at one cap. Only the first asks the store, so waking grows linearly.
+
+    A task whose loop has stopped, or is held up, is taken out so that the others can move.
+    It joins again, in its old place, when its loop goes on.
+    """
 
     def __init__(self, lines: "Lines", budget: str, cap: int) -> None:
         self.lines = lines
@@ -56,20 +59,47 @@ class Line:
         self.waiters: list[Waiter] = []
         self.moved_at = 0.0  # When a call in this budget last ended.
         self.last_balance: tuple[int, int] | None = None
+        self._led_at = time.monotonic()  # When the first waiter last looked.
 
     def is_led_by(self, waiter: Waiter) -> bool:
         with self.lines.lock:
-            self._drop_gone()
-            return self.waiters[0] is waiter
+            now = time.monotonic()
+            while waiter.line is self and (first := self.waiters[0]) is not waiter:
+                if first.loop is None or first.loop is waiter.loop:
+                    return False
+                if first.loop.is_running() and now - self._led_at < ABSENT_SECONDS:
+                    return False
+                self._take_out(first.loop)
+                self._led_at = now
+            self._led_at = now
+            return waiter.line is self
 
     def wake_first(self) -> None:
-        self._drop_gone()
+        while self.waiters and (loop := self.waiters[0].loop) and not loop.is_running():
+            self._take_out(loop)
         if self.waiters:
             self.waiters[0].wake()
 
-    def _drop_gone(self) -> None:
-        while self.waiters and self.waiters[0].is_gone:
-            self.waiters.pop(0).line = None
+    def remove(self, waiter: Waiter) -> bool:
+        """Returns whether it was the first."""
+        if waiter.line is not self:
+            return False
+        waiter.line = None
+        place = bisect.bisect_left(self.waiters, waiter.ticket, key=_BY_TICKET)
+        del self.waiters[place]
+        if not self.waiters:
+            by_cap = self.lines.by_budget[self.budget]
+            del by_cap[self.cap]
+            if not by_cap:
+                del self.lines.by_budget[self.budget]
+        return place == 0
+
+    def _take_out(self, loop: asyncio.AbstractEventLoop) -> None:
+        for waiter in [each for each in self.waiters if each.loop is loop]:
+            self.remove(waiter)
+            waiter.wake()
+        if self.waiters:
+            self.waiters[0].wake()
 
 
 class Lines:
@@ -90,19 +120,10 @@ class Lines:
             waiter.line = line
             return line
 
-    def leave(self, waiter: Waiter, line: Line) -> None:
+    def leave(self, waiter: Waiter) -> None:
         with self.lock:
-            if waiter.line is not line:
-                return
-            waiter.line = None
-            place = bisect.bisect_left(line.waiters, waiter.ticket, key=_BY_TICKET)
-            del line.waiters[place]
-            if place == 0:
+            if (line := waiter.line) and line.remove(waiter):
                 line.wake_first()
-            if not line.waiters:
-                del self.by_budget[line.budget][line.cap]
-                if not self.by_budget[line.budget]:
-                    del self.by_budget[line.budget]
 
     def wake(self, budgets: Iterable[str]) -> None:
         """Tell the first waiters that money has moved in these budgets."""

@@ -83,6 +83,13 @@ def test_a_call_with_no_limit_reserves_4096_tokens_or_the_largest_reply_seen():
     assert handler.tracker.reserved == 5
 
 
+def test_before_limit_never_sends_an_assumed_limit_below_the_providers_minimum():
+    call = started(metered(max_cost=20, stop="before_limit"), limit=None, lowest_limit=10_001)
+    assert (call.is_lowered, call.output_limit) == (True, 10_001)
+    with pytest.raises(BudgetExceededError):
+        started(metered(max_cost=5, stop="before_limit"), limit=None, lowest_limit=10_001)
+
+
 def test_a_silent_call_lapses_after_ten_minutes_and_a_late_end_corrects_it(monkeypatch):
     handler = metered(max_cost=10)
     call = started(handler, limit=1000)

@@ -1,0 +1,59 @@
+"""A line of waiters moves on, whatever becomes of the event loops in it."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from executionkit_integrations import _waiting
+from tests.core.calls import metered, new_call, started
+
+
+@pytest.fixture
+def elsewhere():
+    """Runs a function on another thread, and waits for it."""
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda work: pool.submit(work).result()
+
+
+@pytest.fixture
+def handler():
+    return metered(max_cost=0.1, max_wait=5)
+
+
+def lines_of(handler):
+    return handler.tracker._budget.ledger.lines.by_budget
+
+
+async def wait_in_line(handler):
+    call = new_call(handler)
+    task = asyncio.create_task(call.astart())
+    await asyncio.sleep(0)
+    assert lines_of(handler)
+    return call, task
+
+
+def test_a_waiter_whose_loop_has_stopped_holds_up_nobody_and_goes_on_later(handler, elsewhere):
+    holder = elsewhere(lambda: started(handler))
+    with asyncio.Runner() as runner:
+        call, task = runner.run(wait_in_line(handler))
+        holder.release()
+        started(handler).release()
+        assert not lines_of(handler)
+        runner.run(asyncio.wait_for(task, 10))
+    assert call.parts
+    assert not lines_of(handler)
+
+
+async def test_a_loop_that_waits_for_a_thread_does_not_keep_that_thread_in_line(
+    handler, elsewhere, monkeypatch
+):
+    monkeypatch.setattr(_waiting, "ABSENT_SECONDS", 0.01)
+    holder = elsewhere(lambda: started(handler))
+    waiting = [await wait_in_line(handler) for _ in range(3)]
+    holder.release()
+    elsewhere(lambda: started(handler).release())
+    for call, task in waiting:
+        await task
+        call.release()
+    assert not lines_of(handler)
