@@ -4,6 +4,7 @@ Errors are known by their classes' names, so that no client library is imported.
 """
 
 from collections.abc import Iterator
+from traceback import walk_tb
 
 from ._errors import BudgetError
 from ._shapes import part
@@ -56,7 +57,16 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         if error is None:
             return
         yield error
-        error = error.__cause__ or error.__context__
+        error = error.__cause__ or _caught_on_the_way(error)
+
+
+def _caught_on_the_way(error: BaseException) -> BaseException | None:
+    """The error's context, unless that is an earlier call's, which the caller was handling."""
+    context = error.__context__
+    if context is None or context.__traceback__ is None:
+        return context
+    caught_in = context.__traceback__.tb_frame
+    return context if any(frame is caught_in for frame, _ in walk_tb(error.__traceback__)) else None
 
 
 def _http_status(error: BaseException) -> int | None:
