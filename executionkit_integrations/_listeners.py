@@ -11,6 +11,7 @@ from weakref import WeakSet, WeakValueDictionary
 from ._budget import Budget
 from ._errors import StoreUnavailableError
 from ._ledger import Ledger
+from ._names import is_within
 from ._periods import Slot
 from ._records import CallRecord, Status
 from ._warn import logger
@@ -23,7 +24,7 @@ class Listeners:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.subscribers: tuple[Callable[[CallRecord], object], ...] = ()
+        self.subscribers: dict[object, Callable[[CallRecord], object]] = {}
         self.alerts: dict[Fraction, tuple[Callable[[Status], object], ...]] = {}
         self.fired: dict[Fraction, str] = {}  # The period in which each alert last fired.
         if budget.ledger.listeners is None:
@@ -34,10 +35,11 @@ class Listeners:
     def subscribe(self, callback: Callable[[CallRecord], object]) -> Callable[[], None]:
         def unsubscribe() -> None:
             with _lock:
-                self.subscribers = tuple(s for s in self.subscribers if s != callback)
+                others = self.subscribers.items()
+                self.subscribers = {key: each for key, each in others if key is not unsubscribe}
 
         with _lock:
-            self.subscribers += (_checked(callback),)
+            self.subscribers = self.subscribers | {unsubscribe: _checked(callback)}
         return unsubscribe
 
     def add_alert(self, fraction: Fraction, callback: Callable[[Status], object]) -> None:
@@ -75,6 +77,15 @@ def listeners_of(budget: Budget) -> Listeners:
 def listening_to(ledger: Ledger, key: str) -> list[Listeners]:
     with _lock:
         return list(ledger.listeners.get(key, ())) if ledger.listeners else []
+
+
+def renew_alerts(budget: Budget) -> None:
+    """After a reset, let the alerts of this budget and its descendants fire again."""
+    with _lock:
+        for key, peers in list((budget.ledger.listeners or {}).items()):
+            if is_within(key, budget.key):
+                for listeners in peers:
+                    listeners.fired.clear()
 
 
 def call_each(callbacks: Iterable[Callable[[Any], object]], argument: object) -> None:

@@ -170,7 +170,9 @@ class Leg:
         for key, payer in self.payer_of.items():
             callbacks = []
             for listeners in listening_to(self.ledger, key):
-                callbacks += [each for each in listeners.subscribers if each not in callbacks]
+                for callback in listeners.subscribers.values():
+                    if callback not in callbacks:
+                        callbacks.append(callback)
             if callbacks:
                 tally = booking.tallies[payer]
                 record = CallRecord(

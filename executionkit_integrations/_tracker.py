@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from ._budget import Budget, Tree
 from ._ledger import Ledger, Settlement
-from ._listeners import listeners_of
+from ._listeners import listeners_of, renew_alerts
 from ._money import Amount, format_amount, format_share, parse_amount, to_float, to_units
 from ._names import DEFAULT_NAME, MAX_DEPTH, check_name, storable
 from ._periods import KINDS, Per, calendar_for
@@ -199,8 +199,7 @@ class CostTracker:
         budget = self._budget
         budget.ledger.flush(budget.root)
         budget.ledger.store.reset(budget.root, budget.key, budget.tree.calendar.now(), budget.per)
-        if budget.listeners:
-            budget.listeners.fired.clear()
+        renew_alerts(budget)
 
     def close(self) -> None:
         """Store what is still owed and drop the connections. A later use opens them again."""

@@ -52,6 +52,16 @@ def test_an_alert_fires_again_after_a_reset(store_url):
     assert fired == [8, 9]
 
 
+def test_a_reset_renews_the_alerts_of_children_and_of_namesakes(store_url):
+    company = CostTracker(store=store_url)
+    user = company.child("ann", max_cost=10)
+    fired = alerted(user)
+    for resetter in (company, company.child("ann"), user):
+        user.charge(8)
+        resetter.reset()
+    assert fired == [8, 8, 8]
+
+
 def test_an_alert_fires_once_for_budgets_made_on_each_request(store_url):
     company = CostTracker(store=store_url)
 
@@ -77,6 +87,17 @@ def test_an_alert_fires_in_only_one_process(shared_url):
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
         assert sorted(pool.map(charge_and_count_alerts, [shared_url] * 3)) == [0, 0, 1]
     assert charge_and_count_alerts(shared_url) == 0
+
+
+def test_ending_one_subscription_leaves_another_of_the_same_callback():
+    tracker = CostTracker()
+    records = []
+    end_first, end_second = tracker.subscribe(records.append), tracker.subscribe(records.append)
+    for end in (end_first, end_first, end_second):
+        tracker.charge(1)
+        end()
+    tracker.charge(1)
+    assert len(records) == 3
 
 
 def test_a_subscriber_gets_a_frozen_record_with_no_prompt(store_url):
