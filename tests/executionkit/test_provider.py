@@ -4,7 +4,7 @@ import pickle
 import executionkit as kit
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning
+from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning, _reservation
 from executionkit_integrations.executionkit import MeteredProvider
 from tests.loopback import Reply, runaway
 
@@ -109,3 +109,53 @@ async def test_the_paid_reply_is_on_the_error(client):
 def test_something_else_is_not_taken_for_a_provider():
     with pytest.raises(TypeError, match="provider must be"):
         MeteredProvider("gpt-4o", **RATES)
+
+
+async def test_a_metered_provider_inside_another_counts_once_in_each_budget(provider, client):
+    outer = MeteredProvider(client, max_cost=1, **RATES)
+    step = MeteredProvider(outer, outer.tracker.child(max_cost=0.5), **RATES)
+    await step.complete(HELLO)
+    assert outer.tracker.total_cost == step.tracker.total_cost == billed(provider)
+
+
+async def test_a_call_waits_for_a_slow_stream_that_is_being_read(provider, client, monkeypatch):
+    monkeypatch.setattr(_reservation, "STALL_SECONDS", 0)
+    provider.reply = Reply(input_tokens=100, output_tokens=20)
+    metered = MeteredProvider(client, max_cost=4.098, stop="before_limit", **RATES)
+    is_streaming = asyncio.Event()
+
+    async def read():
+        async for _ in metered.stream(HELLO):
+            is_streaming.set()
+
+    with provider.hold(after_chunks=3):
+        reader = asyncio.create_task(read())
+        await is_streaming.wait()
+        waiter = asyncio.create_task(metered.complete(HELLO))
+        await asyncio.sleep(0)
+    await asyncio.gather(reader, waiter)
+    assert metered.tracker.total_cost == billed(provider) == 2 * ONE_CALL
+
+
+async def test_a_cut_stream_is_settled_though_closing_it_is_cancelled():
+    class SlowToClose:
+        model = None
+
+        async def complete(self, messages): ...
+
+        async def stream(self, messages, **options):
+            try:
+                while True:
+                    yield "word "
+            finally:
+                asyncio.current_task().cancel()
+                await asyncio.sleep(0)
+
+    metered = MeteredProvider(SlowToClose(), max_cost=0.1, **RATES)
+
+    async def read():
+        return [chunk async for chunk in metered.stream(HELLO)]
+
+    with pytest.raises(asyncio.CancelledError), pytest.warns(CostWarning, match="cut at the cap"):
+        await asyncio.create_task(read())
+    assert (metered.tracker.usage.output_tokens, metered.tracker.reserved) == (100, 0)
