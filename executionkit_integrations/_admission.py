@@ -21,7 +21,7 @@ Place = tuple[Leg, str, int]  # Where to wait: a leg, a budget's key and its cap
 
 
 class Admission:
-    """One call's way in. Made on the caller's thread; `attempt` may then run on another."""
+    """One call's way in. Made on the caller's thread; its attempts may run on another."""
 
     __slots__ = ("_call", "_full_limit", "_may_block", "_shortfall", "_ticket")
 
@@ -68,16 +68,18 @@ class Admission:
         except StoreUnavailableError:
             if not all(leg.tree.allows_when_down for leg in route.legs if leg.ledger.is_shared):
                 raise
-            return self._attempt(skip=True)
+            return self._attempt(store_is_down=True)
 
-    def _attempt(self, skip: bool = False) -> Place | None:
+    def _attempt(self, store_is_down: bool = False) -> Place | None:
         call = self._call
         request = call.request
         call.output_limit = self._full_limit
-        if request.output_limit is None and not request.embedding:
+        if request.embedding:
+            self._require_embedding_rate()
+        elif request.output_limit is None:
             self._require_limit()
         claims = self._draw_on(request.batch) if request.batch else None
-        shortfalls = call.take(claims, (), skip)
+        shortfalls = call.take(claims, (), store_is_down)
         idle: list[OpenCall] | None = None
         own: list[OpenCall] = []
         while shortfalls:
@@ -85,7 +87,7 @@ class Admission:
             if idle is None:
                 own, idle = self._idle_calls()
                 if idle:
-                    shortfalls = call.take(claims, idle, skip)
+                    shortfalls = call.take(claims, idle, store_is_down)
                     continue
             waitable = [each for each in shortfalls if each.active > 0]
             if waitable and self._may_block and not own:
@@ -96,10 +98,19 @@ class Admission:
             elif not self._lower_limit(shortfalls):
                 worst = min(shortfalls, key=lambda each: each.room - each.need)
                 raise _refusals.no_room(call, worst, is_own=len(own) == len(idle) and not waitable)
-            shortfalls = call.take(claims, idle, skip)
+            shortfalls = call.take(claims, idle, store_is_down)
         if request.batch and not call.place_in_batch:
             request.batch.room = self._by_cap(claims) if claims else {}
         return None
+
+    def _require_embedding_rate(self) -> None:
+        """Under "before_limit", whichever handler's rates a budget is charged at must have one."""
+        call = self._call
+        for leg in call.route.legs:
+            for guard in leg.guards:
+                quote = call.quotes[leg.payer_of[guard.budget.key]]
+                if guard.is_strict and quote.worst_embedding() is None:
+                    raise _refusals.no_embedding_rate(call)
 
     def _require_limit(self) -> None:
         """Under "before_limit", a cap needs an output limit: the user's, or else ours."""
@@ -146,6 +157,7 @@ class Admission:
         return amounts
 
     def _refuse_if_hopeless(self, shortfalls: list[Shortfall], has_claim: bool) -> None:
+        """Refuse a call that would not fit even if every open call cost nothing."""
         call = self._call
         reading = tightest([each.reading for each in shortfalls])
         if reading.spent >= reading.cap:
@@ -160,6 +172,7 @@ class Admission:
                 raise _refusals.no_room(call, each._replace(need=least), is_own=True)
 
     def _lower_limit(self, shortfalls: list[Shortfall]) -> bool:
+        """Lower the output limit to the highest that fits. Returns whether there is one."""
         call = self._call
         lowest = call.request.lowest_limit
         if lowest is None or any(each.room < 1 for each in shortfalls):
@@ -178,7 +191,7 @@ class Admission:
         return self._call.quotes[payer].worst_case(output_limit)
 
     def _idle_calls(self) -> tuple[list[OpenCall], list[OpenCall]]:
-        """The caller's own open calls; and those with the streams that nobody reads."""
+        """The caller's own open calls; and those plus the streams that nobody reads."""
         call = self._call
         now = time.monotonic()
         own: list[OpenCall] = []
@@ -193,6 +206,7 @@ class Admission:
         return own, own + stalled
 
     def _line_ahead(self) -> Place | None:
+        """Where others already wait at one of this call's caps, if it can wait behind them."""
         for leg in self._call.route.legs:
             if leg.ledger.lines.by_budget:
                 for guard in leg.guards:
@@ -207,10 +221,10 @@ class Admission:
         now = time.monotonic()
         if is_first and (shortfall := self._shortfall):
             # Another process's settle shows only in the balance.
-            spent, reserved = balance = shortfall.reading[3:]
+            spent, reserved = shortfall.reading.spent, shortfall.reading.reserved
             if (last := line.last_balance) and (spent != last[0] or reserved < last[1]):
                 line.moved_at = now
-            line.last_balance = balance
+            line.last_balance = spent, reserved
         max_wait = min(meter.max_wait for meter in self._call.meters)
         left = max(waiter.arrived_at, line.moved_at) + max_wait - now
         if left <= 0:

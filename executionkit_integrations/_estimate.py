@@ -93,8 +93,8 @@ class Content:
             size += sum(worst for _, worst in self.media)
         return size + self.messages * _JSON_BYTES_PER_MESSAGE
 
-    def likely_tokens(self, tokenizer: Tokenizer | None, separator: str = " ") -> int:
-        tokens = count_tokens(separator.join(self.texts), tokenizer)
+    def likely_tokens(self, tokenizer: Tokenizer | None) -> int:
+        tokens = count_tokens(" ".join(self.texts), tokenizer)
         if self.messages:
             tokens += self.messages * _TOKENS_PER_MESSAGE + _TOKENS_PER_REQUEST
         return tokens + sum(expected for expected, _ in self.media)

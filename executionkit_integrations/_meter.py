@@ -35,7 +35,7 @@ class Meter:
         self._link()
 
     def _link(self) -> None:
-        self.alone = (self,)
+        self.alone = (self,)  # The meters of a call that only this one sees.
         self.route = Route(self.alone)
 
     def check(self, what: str) -> None:

@@ -22,29 +22,26 @@ class Quote:
     def worst_case(self, output_limit: int) -> int:
         """Raises UnknownModelError if the call must not be sent for want of a rate."""
         request = self.request
-        try:
-            if self.price and request.embedding:
-                usage = CallUsage(embedding_tokens=self._most_input)
-                return self.price.cost(request.model, usage).cost
-            if self.price:
-                most_input = self._most_input + HIDDEN_PROMPT_TOKENS
-                return self.price.worst_case(
-                    request.model, most_input, output_limit * request.choices
-                )
-        except NoPriceError as error:
-            if not request.embedding:
-                raise UnknownModelError(
-                    f"The pricing function gave no price for model {request.model!r} ({error}), "
-                    "so the call was not sent. Make it return an amount for this model."
-                ) from error.__cause__
-        if not request.embedding:
+        if request.embedding:
+            return self.worst_embedding() or 0
+        if not self.price:
             raise self.meter.prices.unknown_model(request.model)
-        if self.meter.is_strict:
+        most_input = self._most_input + HIDDEN_PROMPT_TOKENS
+        try:
+            return self.price.worst_case(request.model, most_input, output_limit * request.choices)
+        except NoPriceError as error:
             raise UnknownModelError(
-                f"No rate for embedding model {request.model!r}, so stop='before_limit' did not "
-                "send the call. Add embedding_rate=... (per token; 0 if it is free)."
-            )
-        return 0
+                f"The pricing function gave no price for model {request.model!r} ({error}), "
+                "so the call was not sent. Make it return an amount for this model."
+            ) from error.__cause__
+
+    def worst_embedding(self) -> int | None:
+        """None if it has no price."""
+        usage = CallUsage(embedding_tokens=self._most_input)
+        try:
+            return self.price.cost(self.request.model, usage).cost if self.price else None
+        except NoPriceError:
+            return None
 
     def usage_with(self, output_tokens: int) -> CallUsage:
         """The estimated input, and this output."""

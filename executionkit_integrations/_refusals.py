@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ._errors import BudgetBusyError, BudgetError, StoreUnavailableError
+from ._errors import BudgetBusyError, BudgetError, StoreUnavailableError, UnknownModelError
 from ._money import format_amount
 from ._reservation import Reservation, Shortfall
 from ._route import Guard, Leg, Reading
@@ -19,6 +19,13 @@ def no_limit(call: Reservation, guard: Guard, cap: int) -> BudgetError:
         f"refused the {_subject(call)} before it was sent: stop='before_limit' needs an output "
         "limit, and this call has none that can be seen or set. Give the model max_tokens (or "
         "its provider's equivalent), or in a LangChain agent use BudgetMiddleware."
+    )
+
+
+def no_embedding_rate(call: Reservation) -> BudgetError:
+    return UnknownModelError(
+        f"No rate for embedding model {call.request.model!r}, so stop='before_limit' did not "
+        "send the call. Add embedding_rate=... (per token; 0 if it is free)."
     )
 
 

@@ -79,14 +79,17 @@ class Reservation:
         return quote.cost_of(self.expected_usage(quote))
 
     def take(
-        self, claims: Sequence[int] | None = None, idle: Sequence[OpenCall] = (), skip: bool = False
+        self,
+        claims: Sequence[int] | None = None,
+        idle: Sequence[OpenCall] = (),
+        store_is_down: bool = False,
     ) -> list[Shortfall]:
         """Hold the worst case if it fits. If not, hold nothing and say where it does not.
 
         Args:
             claims: By payer, more room to ask for and to hold.
             idle: Open calls that cannot finish while this one waits.
-            skip: Leave out stores that may be left out when they are down.
+            store_is_down: Go on without a shared store, where `on_store_error` allows it.
         """
         self.worst = self.amounts = worst = [0] * len(self.quotes)
         for payer in self.route.paying:
@@ -96,7 +99,7 @@ class Reservation:
         self.progress_at = time.monotonic()
         try:
             for leg in self.route.legs:
-                if shortfalls := self._take_leg(leg, idle, skip):
+                if shortfalls := self._take_leg(leg, idle, store_is_down):
                     self.drop()
                     return shortfalls
         except BaseException:
@@ -124,12 +127,12 @@ class Reservation:
                 return self.amounts[payer], counts_as
         return 0, 0
 
-    def _take_leg(self, leg: Leg, idle: Sequence[OpenCall], skip: bool) -> list[Shortfall]:
+    def _take_leg(self, leg: Leg, idle: Sequence[OpenCall], store_is_down: bool) -> list[Shortfall]:
         ledger, caps = leg.ledger, leg.caps()
         may_skip = ledger.is_shared and leg.tree.allows_when_down
         hold_id = new_id()
         balances: Sequence[Balance] = ()
-        if not (may_skip and (skip or ledger.is_down(leg.root))):
+        if not (may_skip and (store_is_down or ledger.is_down(leg.root))):
             limits = caps.limits
             if idle or self.request.batch or self.route.is_strict:
                 limits = self._limits(leg, caps, idle)
@@ -140,13 +143,14 @@ class Reservation:
             except StoreUnavailableError:
                 if not may_skip:
                     raise
-                return self._take_leg(leg, idle, skip=True)
+                return self._take_leg(leg, idle, store_is_down=True)
             if not taken:
                 return self._shortfalls(leg, caps.readings(balances), limits, idle)
         self.parts = (*self.parts, make(Part, (leg, caps, hold_id, balances)))
         return []
 
     def _limits(self, leg: Leg, caps: Caps, idle: Sequence[OpenCall]) -> list[Limit]:
+        """Each cap, less what this call needs, plus what idle calls hold but do not count as."""
         limits = []
         for (guard, cap), account in zip(caps.each, caps.accounts, strict=True):
             shares = [call.share(leg.ledger.identity, *account, guard.is_strict) for call in idle]

@@ -35,7 +35,7 @@ class Guard(NamedTuple):
 
     budget: Budget
     payer: int  # Its place among the route's payers.
-    limited_by: Payer | None
+    limited_by: Payer | None  # The payer, if this is its own budget: its ceiling applies.
     is_strict: bool  # Whether a call's whole worst case must fit.
 
     def cap(self) -> int | None:

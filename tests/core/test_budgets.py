@@ -12,6 +12,7 @@ from executionkit_integrations import (
     CallUsage,
     CostTracker,
     CostWarning,
+    UnknownModelError,
 )
 from executionkit_integrations._errors import recast
 from executionkit_integrations._request import Batch
@@ -179,3 +180,10 @@ async def test_parallel_batches_wait_for_room_instead_of_failing_half_way(stop):
 
     await asyncio.gather(*(run_batch() for _ in range(10)))
     assert handler.tracker.total_cost == 0.4
+
+
+def test_before_limit_refuses_embeddings_that_an_inner_handler_would_leave_unpriced():
+    outer = metered(max_cost=1, stop="before_limit", embedding_rate=1e-6)
+    with pytest.raises(UnknownModelError, match="embedding_rate"):
+        started(outer, metered(outer.tracker.child()), embedding=True)
+    assert started(outer, metered(), embedding=True).parts  # That one pays only its own budget.
