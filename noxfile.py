@@ -113,7 +113,7 @@ def git_install(session):
 
 @nox.session(default=False)
 def benchmarks(session):
-    """Measure this package beside the alternatives."""
+    """Print the tables of docs/benchmarks.md. Name some after `--`, or pass `--help` there."""
     session.install(*EVERYTHING, "--group", "test")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
