@@ -46,7 +46,7 @@ def was_billed(error: BaseException) -> bool | None:
     for cause in chain:
         if status := _http_status(cause):
             return status < 300
-    names = {kind.__name__ for cause in chain for kind in type(cause).__mro__}
+    names = {name for cause in chain for name in _class_names(cause)}
     if names & _NEVER_SENT:
         return False
     return True if names & _CUT_OR_UNREADABLE else None
@@ -69,7 +69,13 @@ def _caught_on_the_way(error: BaseException) -> BaseException | None:
     return context if any(frame is caught_in for frame, _ in walk_tb(error.__traceback__)) else None
 
 
+def _class_names(error: BaseException) -> list[str]:
+    return [kind.__name__ for kind in type(error).__mro__]
+
+
 def _http_status(error: BaseException) -> int | None:
+    if "HttpProcessingError" in _class_names(error):
+        return None  # aiohttp gives a reply that breaks off a code of 400, which no server sent.
     response = part(error, "response")
     for status in (
         part(error, "status_code"),

@@ -37,3 +37,14 @@ def test_a_second_handler_does_not_let_a_batch_past_before_limit(provider, model
     with pytest.raises(BudgetExceededError, match="whole batch"):
         model.generate(batch, callbacks=[counter, capped][::order])
     assert (len(provider.bill), capped.tracker.reserved, counter.tracker.reserved) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["openai_chat", "anthropic", "gemini", "bedrock", "ollama"])
+async def test_a_reply_that_breaks_off_is_estimated_on_every_async_client(provider, name):
+    provider.reply = Reply(drop=True)
+    handler = LangChainCostHandler(**RATES)
+    model = getattr(langchain_models, name)(provider, callbacks=[handler])
+    with pytest.warns(CostWarning, match="ended early"):
+        [error] = await model.abatch(["Hi"], return_exceptions=True)
+    assert isinstance(error, Exception)
+    assert len(provider.bill) == handler.tracker.usage.llm_calls == 1
