@@ -9,7 +9,7 @@ import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ._admission import Admission
 from ._errors import BudgetExceededError
@@ -19,7 +19,7 @@ from ._meter import Meter
 from ._names import storable
 from ._request import Request
 from ._reservation import Part, Reservation
-from ._route import Booking, Reading, Route, new_id, tightest
+from ._route import Booking, BudgetId, Reading, Route, new_id, tightest
 from ._tuples import make
 from ._usage import CallUsage
 
@@ -93,8 +93,8 @@ class Call(Reservation):
         self.is_lowered = self.is_claimed_for = False
         self._plan(request, meters)
 
-    def leave_out(self, counted: Sequence[Meter]) -> bool:
-        """Before an end with no start: skip the budgets that these meters have counted it in.
+    def leave_out(self, counted: Collection[BudgetId]) -> bool:
+        """Before an end with no start: skip the budgets that it has been counted in.
 
         Returns whether any budget is left.
         """
@@ -141,7 +141,7 @@ class Call(Reservation):
         elif not usage.input_tokens and not self.request.embedding and self.request.content.texts:
             # Some streams lose the input count on the way to us.
             usage, estimated = usage._replace(input_tokens=quote.usage_with(0)[0]), True
-            why = why or "its reply gave no count of input tokens."
+            why = why or "its reply gave no count of input tokens. An unstreamed call keeps it."
         if estimated and self.chunks:
             usage = usage._replace(output_tokens=max(usage.output_tokens, self._output_seen()))
         if may_lack_cache_lifetimes and self._hides_hour_long_writes(usage):

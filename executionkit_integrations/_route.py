@@ -1,7 +1,7 @@
 """The budgets that one call counts in, grouped by store, and how a cost is booked in them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from ._budget import Budget, caps_edition
@@ -14,6 +14,8 @@ from ._records import CallRecord
 from ._tuples import make
 from ._usage import Tally
 from .stores._base import Account, Entry, Limit
+
+BudgetId = tuple[str, str]  # A store's identity and a budget's key. It keeps neither alive.
 
 _serial = itertools.count()
 
@@ -203,12 +205,7 @@ class Leg:
 class Route:
     """Every budget that some payers lead to, once, charged at the rates of the last to do so."""
 
-    def __init__(self, payers: Sequence[Payer], except_for: Sequence[Payer] = ()) -> None:
-        skipped = {
-            (budget.ledger.identity, budget.key)
-            for payer in except_for
-            for budget in (payer.budget, *payer.budget.ancestors)
-        }
+    def __init__(self, payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> None:
         legs: dict[tuple[bool, str, str], Leg] = {}
         for index, payer in enumerate(payers):
             for budget in (payer.budget, *payer.budget.ancestors):
@@ -223,6 +220,9 @@ class Route:
         # Memory first, where a refusal costs no round trip.
         self.legs = [legs[where] for where in sorted(legs)]
         self.slowest: Ledger = self.legs[-1].ledger if legs else payers[0].budget.ledger
+        self.budget_ids: tuple[BudgetId, ...] = tuple(
+            (leg.ledger.identity, key) for leg in self.legs for key in leg.payer_of
+        )
         self.paying = {payer for leg in self.legs for payer in leg.payer_of.values()}
         self.is_strict = any(payer.is_strict for payer in payers)
 

@@ -1,5 +1,6 @@
 """Token counts: of one call, and summed."""
 
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from operator import add, sub
 from typing import NamedTuple
@@ -47,6 +48,12 @@ class CallUsage(NamedTuple):
     searches: int = 0
     service_tiers: tuple[str, ...] = ()  # Those other than the standard one.
     stated_cost: float | str | None = None
+
+
+def is_passed_on(usage: CallUsage | None, inner: Iterable[CallUsage | None]) -> bool:
+    """Whether a wrapping model's usage is only that of a call that it made, or their sum."""
+    counts = [each[:2] for each in inner if each]
+    return usage is None or usage[:2] in (*counts, tuple(map(sum, zip(*counts, strict=True))))
 
 
 class Tally(NamedTuple):

@@ -1,14 +1,13 @@
 """One model run, from its start to its end. All our handlers that hear of it share one `Call`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from .._call import Call
 from .._errors import BudgetError, BudgetExceededError
 from .._meter import Meter
 from .._request import Request
-from .._usage import CallUsage
+from .._usage import CallUsage, is_passed_on
 from . import _internals, _limits, _refusals, _reply
 from ._prompts import Prompts
 from ._run_ids import open_runs, remember
@@ -60,7 +59,6 @@ class Run:
         if meters == self.call.meters:
             return False
         self.call.revise(self._request_for(meters), meters)
-        self.call.is_claimed_for &= self.call.request.batch is not None
         return True
 
     def started(self) -> None:
@@ -117,7 +115,7 @@ class Run:
         if (
             (reply.is_marked_cached and not self.has_tokens)
             or (reply.is_paid_by_its_batch and self._batch_has_usage())
-            or (self.inner_usages is not None and _passes_on(usage, self.inner_usages))
+            or (self.inner_usages is not None and is_passed_on(usage, self.inner_usages))
         ):
             call.release()
             return None
@@ -169,7 +167,7 @@ class Run:
         """Returns the error to raise now. Raising early would lose a batch's other ends."""
         if self.key not in open_runs:
             return None
-        remember(self.key, self.call.meters)  # First, so that its key is never free.
+        remember(self.key, self.call.route.budget_ids)  # First, so that its key is never free.
         open_runs.pop(self.key, None)
         self.watch = self.call.is_reader_away = None
         if prompts := self.prompts:
@@ -188,10 +186,6 @@ class Run:
 
     def _request_for(self, meters: Sequence[Meter]) -> Request:
         request = self.request
-        if self.prompts and (runs := self.prompts.runs) and runs[0] is not self:
-            # The first prompt claimed room only in its own budgets.
-            is_claimed_for = set(meters) <= set(runs[0].call.meters)
-            request = request if is_claimed_for else replace(request, batch=None)
         for meter in meters:
             if meter.is_strict:
                 request, self.steered_model = _limits.look_closer(request)
@@ -212,9 +206,3 @@ class Run:
             for run, result in zip(prompts.runs, results, strict=True):
                 reached = run.settle(result, run.read(result))
                 prompts.reached = prompts.reached or reached
-
-
-def _passes_on(usage: CallUsage | None, inner: list[CallUsage | None]) -> bool:
-    """Whether a wrapper's usage is only that of the calls that it made, or their sum."""
-    counts = [each[:2] for each in inner if each]
-    return usage is None or usage[:2] in (*counts, tuple(map(sum, zip(*counts, strict=True))))

@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from .._meter import Meter
+from .._route import BudgetId
 from . import _internals
 
 _MOST_RECENT = 1024
 
 open_runs: dict[object, Any] = {}
-recent: OrderedDict[object, Sequence[Meter]] = OrderedDict()  # With the meters that counted it.
+recent: OrderedDict[object, Sequence[BudgetId]] = OrderedDict()  # With where each counted.
 _ids_are_reused = False
 
 
@@ -46,7 +46,7 @@ def twin_of(key: object) -> object:
     return key if isinstance(key, _Twin) else _Twin(key, _internals.calling_manager())
 
 
-def remember(key: object, meters: Sequence[Meter]) -> None:
-    recent[key] = meters
+def remember(key: object, counted_in: Sequence[BudgetId]) -> None:
+    recent[key] = counted_in
     if len(recent) > _MOST_RECENT:
         recent.popitem(last=False)

@@ -19,7 +19,7 @@ from .._errors import BudgetExceededError
 from .._handler import Handler
 from .._meter import Meter
 from .._request import Request
-from .._usage import CallUsage
+from .._usage import CallUsage, is_passed_on
 from . import _gate, _internals, _langchain_llm, _refusals, _reply, _spans
 from ._internals import family_of
 from ._request import KWARGS, ask_for_stream_usage, read_request, set_limit
@@ -191,10 +191,9 @@ class Pair:
 
     def _is_own_request(self, response: Any, usage: CallUsage) -> bool:
         """A model that calls others may pass on a reply, a count or their sum, or have its own."""
-        counts = [each[:2] for each in self.inner_usages]
-        if not counts or (self.inner_raw and self.inner_raw is getattr(response, "raw", None)):
+        if self.inner_raw and self.inner_raw is getattr(response, "raw", None):
             return False
-        return usage[:2] not in (*counts, tuple(map(sum, zip(*counts, strict=True))))
+        return bool(self.inner_usages) and not is_passed_on(usage, self.inner_usages)
 
     def _prepare(self) -> None:
         """Make our changes to what is about to be sent."""

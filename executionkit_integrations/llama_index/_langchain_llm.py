@@ -17,5 +17,5 @@ def leave_to_langchain(model: Any, call: Call) -> None:
     counted += [each._meter for each in langchain_callbacks_of(model) if isinstance(each, Handler)]
     if counted:
         call.drop()
-        if not call.leave_out(counted):
+        if not call.leave_out([each for meter in counted for each in meter.route.budget_ids]):
             call.release()

@@ -1,5 +1,1 @@
-"""Where totals live: memory, SQLite or Redis, behind one contract."""
-
-from ._base import Store
-
-__all__ = ["Store"]
+"""Where totals live: memory, SQLite or Redis, behind the contract in `_base`."""

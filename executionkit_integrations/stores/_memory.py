@@ -1,6 +1,7 @@
 """The default store: one process, nothing on disk."""
 
 import heapq
+import itertools
 import math
 import threading
 import time
@@ -26,6 +27,7 @@ from ._base import (
 from ._expiry import DROPS_AT_ONCE, Span, drop_time
 
 _RECENT_IDS = 1024
+_serial = itertools.count()
 
 # A tally is kept as one integer with a field of bits for each count. This makes adding a
 # call to a total or a row a single addition.
@@ -90,6 +92,7 @@ class MemoryStore:
     """Keeps the `Store` contract for one tree of budgets."""
 
     def __init__(self) -> None:
+        self.identity = f"memory:{next(_serial)}"
         # Re-entrant: the garbage collector can close a stream, and so settle, at any point.
         self._lock = threading.RLock()
         self._budgets: dict[str, _Budget] = {}
@@ -99,10 +102,6 @@ class MemoryStore:
         self._lapsed: dict[str, Entry] = {}
         self._steps: dict[str, set[str]] = {}
         self._expiry: list[tuple[int, str, str]] = []  # A heap of time, budget and period.
-
-    @property
-    def identity(self) -> str:
-        return f"memory:{id(self)}"
 
     def reserve(
         self, root: str, hold: Hold, limits: Sequence[Limit], lease: float

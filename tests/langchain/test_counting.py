@@ -1,7 +1,9 @@
 """Calls that are easy to count twice, or not at all."""
 
 import asyncio
+import gc
 import uuid
+import weakref
 
 import pytest
 from langchain_core.caches import InMemoryCache
@@ -261,3 +263,15 @@ def test_an_inline_image_is_not_sized_by_its_base64(provider, model):
     with make_handler(max_cost=0.25, stop="before_limit") as handler:
         model.invoke([("user", [image])])
     assert_exact(handler, provider, calls=1)
+
+
+def test_a_finished_run_does_not_keep_its_budget_alive(provider):
+    request = CostTracker().child(max_cost=1)
+    with LangChainCostHandler(request, input_rate=0, output_rate=1e-6):
+        langchain_models.openai_chat(provider).invoke("Hello")
+    assert request.total_cost > 0
+
+    budget = weakref.ref(request._budget)
+    del request
+    gc.collect()
+    assert budget() is None
