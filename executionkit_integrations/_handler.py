@@ -10,7 +10,7 @@ from ._errors import BudgetError, BudgetExceededError
 from ._estimate import Tokenizer
 from ._executionkit_tracker import as_our_tracker
 from ._meter import STOPS, Meter, Stop
-from ._money import Amount, parse_amount, to_float, to_units
+from ._money import Amount, format_amount, parse_amount, to_float, to_units
 from ._price_list import PriceList, RatesArgument
 from ._tracker import CostTracker
 
@@ -61,7 +61,7 @@ class Metered:
         )
         self._raise_on_exit = raise_on_exit
         if max_cost is not None:
-            self.max_cost = max_cost
+            self._set_cap(max_cost)
 
     @property
     def tracker(self) -> CostTracker:
@@ -76,6 +76,15 @@ class Metered:
 
     @max_cost.setter
     def max_cost(self, value: Amount | None) -> None:
+        self._set_cap(value)
+        ceiling, cap = self._meter.ceiling, self._meter.budget.cap
+        if ceiling is not None and cap is not None and cap < ceiling:
+            self._meter.warn(
+                f"The tracker's own max_cost={format_amount(cap)} still holds, as it is lower. "
+                "To raise it, set handler.tracker.max_cost."
+            )
+
+    def _set_cap(self, value: Amount | None) -> None:
         budget = self._meter.budget
         if self._owns_tracker:
             self._tracker.max_cost = value

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from os import PathLike
 
 from ._errors import UnknownModelError
 from ._money import Amount
@@ -123,6 +124,7 @@ def _price(key: object, value: object) -> Price:
     if callable(value):
         return FunctionPrice(key, value)
     argument = "rates" if key == ANY_MODEL else f"rates[{key!r}]"
+    advice = " For a file, pass load_rates(path)." if isinstance(value, str | PathLike) else ""
     raise TypeError(
-        f"{argument} must be Rates(...) or a pricing function, not {type(value).__name__}."
+        f"{argument} must be Rates(...) or a pricing function, not {type(value).__name__}.{advice}"
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ._errors import BudgetBusyError, BudgetError, StoreUnavailableError, UnknownModelError
+from ._estimate import HIDDEN_PROMPT_TOKENS
 from ._money import format_amount
 from ._reservation import Reservation, Shortfall
 from ._route import Guard, Leg, Reading
@@ -45,6 +46,8 @@ def no_room(call: Reservation, shortfall: Shortfall, is_own: bool) -> BudgetErro
         figures = f"at call {call.place_in_batch + 1}, {figures}"
         fix += ", or send a smaller batch"
     message = f"refused the {_subject(call)} before it was sent: {figures}."
+    if reading.guard.is_strict and not call.request.embedding:
+        fix += f" (the worst case allows for {HIDDEN_PROMPT_TOKENS:,} tokens of hidden prompt)"
     if is_own:
         return reading.exceeded(f"{message} {fix}.")
     return BudgetBusyError(

@@ -45,6 +45,7 @@ def test_a_bad_amount_names_its_argument(handler_class, argument, value):
         ({"output_rate": 1e-6}, "input_rate is missing"),
         ({"rates": {"m": (1e-6, 1e-6)}}, r"rates\['m'\]"),
         ({"rates": 3e-6}, "rates must be"),
+        ({"rates": "rates.toml"}, r"load_rates\(path\)"),
         ({"rates": Rates(input=0, output=0), **PAIR}, "Give one of them"),
         ({"stop": "never", **PAIR}, "stop must be"),
         ({"tokenizer": "cl100k", **PAIR}, "tokenizer"),

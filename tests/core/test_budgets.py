@@ -61,6 +61,12 @@ def test_a_handlers_cap_is_a_ceiling_on_what_all_handlers_spent():
     assert tracker.max_cost is None
 
 
+def test_raising_a_ceiling_above_the_trackers_own_cap_says_which_to_raise():
+    handler = metered(CostTracker(max_cost=1), max_cost=5)
+    with pytest.warns(CostWarning, match=r"max_cost=1\.00 still holds.*handler\.tracker\.max_cost"):
+        handler.max_cost = 6
+
+
 def test_each_budget_is_charged_at_the_innermost_rates_that_lead_to_it():
     parent, elsewhere = CostTracker(), CostTracker()
     child = parent.child()
