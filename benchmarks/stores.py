@@ -70,9 +70,7 @@ def _on_sqlite(url: str, bare_path: Path) -> Result:
     with closing(sqlite3.connect(bare_path, isolation_level=None)) as bare:
         for pragma in PRAGMAS:
             bare.execute(pragma)
-        bare.execute(
-            "PRAGMA wal_autocheckpoint = 1000"
-        )  # The store does its own.
+        bare.execute("PRAGMA wal_autocheckpoint = 1000")  # The store does its own.
         bare.execute("CREATE TABLE totals (budget TEXT PRIMARY KEY, spent INTEGER) WITHOUT ROWID")
         bare.execute("INSERT INTO totals VALUES ('acme', 0)")
 
