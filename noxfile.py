@@ -11,6 +11,8 @@ import nox
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 os.environ.setdefault("UV_LINK_MODE", "copy")
+# Many tests start a process, which would otherwise compile both frameworks again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGE = "executionkit_integrations"
