@@ -41,6 +41,7 @@ class Session:
 
     def __init__(self, path: str, timeout: float, begin: str) -> None:
         self._path = path
+        self._uri = Path(path).as_uri()  # Now: it imports a module, which fails as Python exits.
         self._timeout = timeout
         self._begin = begin
         self._lock = threading.RLock()
@@ -146,7 +147,7 @@ class Session:
         return db
 
     def _open(self, options: str = "mode=rwc") -> sqlite3.Cursor:
-        uri = f"{Path(self._path).as_uri()}?{options}"
+        uri = f"{self._uri}?{options}"
         return sqlite3.connect(
             uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
         ).cursor()
