@@ -56,6 +56,7 @@ def test_a_stream_left_half_way_is_charged_for_what_was_seen(closed, provider, l
             if closed:
                 stream.close()
             del stream
+        gc.collect()  # OpenAI's SDK 2.x leaves its stream in a cycle.
         provider.wait_idle()  # The connection has closed, so nothing of ours holds it.
     assert provider.bill.output_tokens < 20
     assert_estimated(handler, 5)
