@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+import traceback
 from datetime import UTC, datetime
 
 from executionkit_integrations._errors import StoreUnavailableError
@@ -95,6 +96,7 @@ def in_processes(count, work):
         try:
             results.put((index, work(index)))
         except Exception as error:
+            error.add_note(traceback.format_exc())  # Pickling drops the traceback.
             results.put((index, error))
 
     processes = [forking.Process(target=run, args=(index,), daemon=True) for index in range(count)]
