@@ -16,7 +16,8 @@ def billed(provider):
 class LangChainCaller:
     def __init__(self, provider, tracker, **options):
         self.handler = LangChainCostHandler(tracker, **RATES, **options)
-        self.model = langchain_models.openai_chat(provider, max_tokens=90, callbacks=[self.handler])
+        model = langchain_models.openai_chat(provider, max_tokens=90, callbacks=[self.handler])
+        self.model = langchain_models.for_threads(model)
 
     def ask(self):
         return self.model.invoke("a secret question").content
