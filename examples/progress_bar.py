@@ -23,7 +23,9 @@ with tqdm(desc="budget", total=tracker.max_cost, bar_format=layout) as bar:
     tracker.subscribe(show)
     with LangChainCostHandler(tracker, rates=options.rates, stop="next_call"):
         questions = [f"Give one fact about the number {number}." for number in range(100)]
-        replies = model.batch(questions, {"max_concurrency": 4}, return_exceptions=True)
+        # One goes alone, because LangChain can fail when threads share a model's first call.
+        replies = model.batch(questions[:1], return_exceptions=True)
+        replies += model.batch(questions[1:], {"max_concurrency": 4}, return_exceptions=True)
 
 for reply in replies:
     if isinstance(reply, Exception) and not isinstance(reply, BudgetExceededError):
