@@ -25,7 +25,6 @@ class Run:
     chunk_usages: Sequence[Any] = ()
     has_tokens = False
     has_rivals = False  # Whether somebody else's handler on this run may raise.
-    has_echoes = False  # Whether several of our handlers hear of each chunk.
     echoes = 0  # How many of our handlers have yet to hear of the present chunk.
     inner_usages: list[CallUsage | None] | None = None  # Those of the runs that this one wraps.
     watch: object = None
@@ -56,7 +55,6 @@ class Run:
     def join(self, listener: Any) -> bool:
         """Another of our handlers hears of the start. Returns whether to start again."""
         self.listeners.append(listener)
-        self.has_echoes = True
         meters = self._meters()
         if meters == self.call.meters:
             return False
@@ -79,14 +77,6 @@ class Run:
 
     def to_raise(self, error: BudgetError) -> BudgetError:
         return _refusals.noted(error, blocks_for(self.listeners, self.block), self.parent_id)
-
-    def is_echo(self) -> bool:
-        """One of our handlers hears of a chunk. Returns whether another has already."""
-        if self.echoes:
-            self.echoes -= 1
-            return True
-        self.echoes = len(self.listeners) - 1
-        return False
 
     def note_usage(self, usage: Any) -> None:
         if isinstance(self.chunk_usages, list):
