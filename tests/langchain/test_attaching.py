@@ -175,7 +175,6 @@ def test_concurrent_runs_with_one_id_each_count_in_their_own_budget(provider, mo
 def test_a_reused_run_id_does_not_get_past_the_cap(provider, model):
     handler = make_handler(max_cost=0.3, stop="next_call")
     config = {"run_id": uuid.uuid4()} | using(handler)
-    langchain_models.for_threads(model)
     for call in [in_thread(model.invoke, "Hi", config) for _ in range(8)]:
         call()
     assert_exact(handler, provider, calls=3)

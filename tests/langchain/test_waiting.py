@@ -48,7 +48,6 @@ async def test_a_crowd_uses_the_whole_budget_and_no_more(
 ):
     handler = make_handler(max_cost=1.05, stop=stop)
     config = using(handler)
-    langchain_models.for_threads(model)
     with provider.hold():  # So that all are there at once.
         in_threads = [in_thread(model.invoke, "Hi", config) for _ in range(threads)]
         coroutines = [model.ainvoke("Hi", config) for _ in range(tasks)]

@@ -10,16 +10,13 @@ def _openai_options(provider, model):
     return {"model": model, "base_url": f"{provider}/v1", "api_key": KEY, "max_retries": 0}
 
 
-def for_threads(model):
-    """From Python 3.12, threads that make a model's first call together race in LangChain."""
-    assert model._serialized  # Filling this cache changes the dict that the others are reading.
-    return model
-
-
 def openai_chat(provider, **options):
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(**_openai_options(provider, "gpt-4o") | options)
+    model = ChatOpenAI(**_openai_options(provider, "gpt-4o") | options)
+    # From Python 3.12, threads that make the first call together race to fill this cache.
+    assert model._serialized
+    return model
 
 
 def openai_responses(provider, **options):

@@ -25,7 +25,6 @@ def call_in_both(provider, tracker, **options):
         LangChain: LangChain.models.openai_chat(provider, model="gpt-4o", max_tokens=20),
         LlamaIndex: LlamaIndex.models.openai_chat(provider, model="gpt-4.1", max_tokens=20),
     }
-    LangChain.models.for_threads(models[LangChain])
 
     def call(framework):
         with suppress(BudgetExceededError), handlers[framework]:

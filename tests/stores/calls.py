@@ -16,8 +16,7 @@ def billed(provider):
 class LangChainCaller:
     def __init__(self, provider, tracker, **options):
         self.handler = LangChainCostHandler(tracker, **RATES, **options)
-        model = langchain_models.openai_chat(provider, max_tokens=90, callbacks=[self.handler])
-        self.model = langchain_models.for_threads(model)
+        self.model = langchain_models.openai_chat(provider, max_tokens=90, callbacks=[self.handler])
 
     def ask(self):
         return self.model.invoke("a secret question").content
