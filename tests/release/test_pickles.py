@@ -1,0 +1,161 @@
+"""Pickles load and work, whichever version wrote them."""
+
+import pickle
+
+import pytest
+from langchain.agents import create_agent
+
+from executionkit_integrations import BudgetExceededError, CostTracker, StoreUnavailableError
+from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations.llama_index import LlamaIndexCostHandler
+from tests.loopback import Reply, langchain_models, llama_index_models
+from tests.release import picklable
+from tests.release.programs import budget
+
+ANN = ("ann",)
+
+
+@pytest.fixture(params=["released", "current"])
+def load(request):
+    """Has one version make and pickle a thing, and loads it here."""
+    writer = request.getfixturevalue(request.param)
+    return lambda make, *arguments: pickle.loads(writer.run(picklable.dumps, make, *arguments))
+
+
+@pytest.fixture
+def load_released(released):
+    return lambda make, *arguments: pickle.loads(released.run(picklable.dumps, make, *arguments))
+
+
+@pytest.fixture(autouse=True)
+def priced_reply(provider):
+    provider.reply = Reply(input_tokens=1000, output_tokens=90)
+
+
+def ask(handler, provider):
+    with handler:
+        if isinstance(handler, LangChainCostHandler):
+            langchain_models.openai_chat(provider, max_tokens=90).invoke("Hello")
+        else:
+            llama_index_models.openai_chat(provider, max_tokens=90).complete("Hello")
+
+
+def test_values(load):
+    loaded = load(picklable.values)
+    assert loaded == picklable.values()
+    assert list(map(type, loaded)) == list(map(type, picklable.values()))
+
+
+def test_errors(load):
+    for loaded, made in zip(load(picklable.errors), picklable.errors(), strict=True):
+        assert (type(loaded), str(loaded), vars(loaded)) == (type(made), str(made), vars(made))
+
+
+def test_a_report(load):
+    loaded, made = load(picklable.report), picklable.report()
+    assert (loaded.total, loaded.to_dicts()) == (1.25, made.to_dicts())
+    assert (repr(loaded), loaded._repr_html_()) == (repr(made), made._repr_html_())
+
+
+def test_a_stored_tracker_keeps_its_place_and_its_caps(load, store):
+    names = ("ann", "drafts")
+    tracker = load(budget, store, names, 3)
+    assert type(tracker) is CostTracker
+    tracker.charge(1)
+    assert tracker.status() == budget(store, names, 3).status()
+    assert (tracker.max_cost, tracker.remaining, budget(store).total_cost) == (5, 2, 1)
+    assert str(tracker.status().resets_at.tzinfo) == "Asia/Kolkata"
+    with pytest.raises(BudgetExceededError, match="acme"):
+        tracker.charge(2)
+
+
+def test_a_tracker_on_a_redis_client(load, redis_url):
+    load(picklable.tracker_on_a_client, redis_url).charge(1)
+    assert budget(redis_url).total_cost == 1
+
+
+def test_memory_cannot_be_shared_with_another_process(load_released, sqlite_url):
+    for tracker in (
+        load_released(budget, None, ANN),
+        load_released(picklable.unnamed_child, sqlite_url),
+    ):
+        with pytest.raises(StoreUnavailableError, match="another process"):
+            tracker.charge(0.1)
+
+
+@pytest.mark.parametrize("make", [picklable.handler_in_memory, picklable.handler_with_a_ceiling])
+def test_a_handler_in_memory_sends_nothing_from_another_process(load_released, make, provider):
+    handler = load_released(make)
+    assert handler.max_cost == 3
+    with pytest.raises(StoreUnavailableError, match="another process"):
+        ask(handler, provider)
+    assert provider.requests == []
+
+
+@pytest.mark.parametrize("make", [picklable.langchain_handler, picklable.llama_index_handler])
+class TestHandlers:
+    @pytest.mark.parametrize(
+        ("prices", "cost"), [("pair", 0.1), ("rates", 0.19), ("function", 0.9), ("mapping", 0.27)]
+    )
+    def test_keep_their_prices(self, load, make, prices, cost, sqlite_url, provider):
+        ask(load(make, sqlite_url, prices), provider)
+        assert budget(sqlite_url, ANN).total_cost == cost
+
+    def test_keep_their_cap_and_their_stop(self, load, make, store, provider):
+        handler = load(make, store, "pair", 0.05, "next_call")
+        ask(handler, provider)
+        with pytest.raises(BudgetExceededError):
+            ask(handler, provider)
+        assert (len(provider.bill), handler.tracker.total_cost) == (1, 0.1)
+
+
+def test_a_handler_and_its_tracker_stay_together(load, sqlite_url):
+    handler, tracker = load(picklable.handler_and_its_tracker, sqlite_url)
+    assert handler.tracker is tracker
+
+
+def test_a_handler_that_could_not_travel_sends_nothing(load, sqlite_url, provider):
+    handler = load(picklable.handler_that_cannot_travel, sqlite_url)
+    assert isinstance(handler, LlamaIndexCostHandler)
+    with pytest.raises(StoreUnavailableError, match="could not be pickled"):
+        ask(handler, provider)
+    assert provider.requests == []
+
+
+def test_an_attached_llm(load, store, provider):
+    load(picklable.attached_model, store, provider.url, "openai_chat").complete("Hello")
+    assert budget(store, ANN).total_cost == 0.1
+
+
+def test_an_attached_embedding_model(load, sqlite_url, provider):
+    model = load(picklable.attached_model, sqlite_url, provider.url, "openai_embeddings")
+    model.get_text_embedding("Hello")
+    assert budget(sqlite_url, ANN).total_cost == 0.1
+
+
+def test_a_model_with_a_handler_in_its_callback_manager(load, sqlite_url, provider):
+    load(picklable.managed_model, sqlite_url, provider.url).complete("Hello")
+    assert budget(sqlite_url, ANN).total_cost == 0.1
+
+
+def test_middleware(load, sqlite_url, provider):
+    middleware = load(picklable.middleware, sqlite_url)
+    agent = create_agent(langchain_models.openai_chat(provider), middleware=[middleware])
+    for _ in range(2):
+        agent.invoke({"messages": ["Hello"]})
+    assert (len(provider.bill), budget(sqlite_url, ANN).total_cost) == (1, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning")
+def test_metered_embeddings(load, sqlite_url):
+    assert len(load(picklable.metered_embeddings, sqlite_url).embed_query("Hello there")) == 3
+    [row] = budget(sqlite_url, ANN).report().to_dicts()
+    assert (row["calls"], row["cost"] * 10_000) == (1, row["embedding_tokens"])
+
+
+async def test_a_metered_provider(load, sqlite_url):
+    metered, hello = load(picklable.metered_provider, sqlite_url), [{"content": "Hello"}]
+    assert (await metered.complete(hello)).content == "Hi"
+    assert [text async for text in metered.stream(hello)] == ["Hi"]
+    totals = [budget(sqlite_url, names).total_cost for names in [(), ANN, ("bob",)]]
+    assert totals == [0.2, 0.2, 0.2]
