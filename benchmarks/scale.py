@@ -8,7 +8,7 @@ from benchmarks.core_calls import RATES, USAGE, make_call, new_call
 from benchmarks.instant import InstantChat, InstantLLM
 from benchmarks.timing import Result, Work, compare, repeated
 from executionkit_integrations import CostTracker
-from executionkit_integrations._handler import Metered
+from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 

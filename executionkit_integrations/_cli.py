@@ -9,14 +9,14 @@ from contextlib import closing
 from functools import reduce
 from typing import NoReturn
 
-from ._errors import StoreUnavailableError
-from ._names import budget_key
-from ._report import Report
-from ._report_export import as_csv, as_json
-from ._report_rows import DIMENSIONS, Days, Names, break_down, check_by, check_days
-from ._report_table import MOST_ROWS, table_of, visible
-from ._report_text import as_text
-from ._report_tree import FIELDS, MOST_CHILDREN, BudgetTree, dicts_of, table_of_tree
+from ._report.export import as_csv, as_json
+from ._report.report import Report
+from ._report.rows import DIMENSIONS, Days, Names, break_down, check_by, check_days
+from ._report.table import MOST_ROWS, table_of, visible
+from ._report.text import as_text
+from ._report.tree import FIELDS, MOST_CHILDREN, BudgetTree, dicts_of, table_of_tree
+from ._values.errors import StoreUnavailableError
+from ._values.names import budget_key
 from .stores._base import Store
 from .stores._open import open_store
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._errors import missing_extra
+from .._values.errors import missing_extra
 
 try:
     import langchain_core  # noqa: F401

@@ -6,9 +6,9 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from .._errors import BudgetError
-from .._handler import Block
-from .._shapes import part
+from .._meter.handler import Block
+from .._providers.shapes import part
+from .._values.errors import BudgetError
 from . import _refusals
 from ._events import Listener
 

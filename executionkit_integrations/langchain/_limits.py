@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableBinding
 
-from .._request import Request
-from .._shapes import part
+from .._meter.request import Request
+from .._providers.shapes import part
 from . import _internals
 from ._request import LIMITS, NESTED_OPTIONS, limit_in
 

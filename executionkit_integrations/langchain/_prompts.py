@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .._errors import BudgetExceededError
-from .._meter import Meter
-from .._request import Batch
+from .._meter.meter import Meter
+from .._meter.request import Batch
+from .._values.errors import BudgetExceededError
 
 
 class Prompts:

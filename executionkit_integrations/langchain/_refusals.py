@@ -6,8 +6,8 @@ from uuid import UUID
 
 from langchain_core import exceptions
 
-from .._errors import BudgetError, recast
-from .._handler import Block
+from .._meter.handler import Block
+from .._values.errors import BudgetError, recast
 
 # LangChain's middleware does not retry a ModelError, nor LangGraph a RuntimeError.
 _BASES = (*filter(None, [vars(exceptions).get("ModelError")]), RuntimeError)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._call import Call
-from .._errors import BudgetError, BudgetExceededError
-from .._meter import Meter
-from .._request import Request
-from .._usage import CallUsage, is_passed_on
+from .._meter.call import Call
+from .._meter.meter import Meter
+from .._meter.request import Request
+from .._values.errors import BudgetError, BudgetExceededError
+from .._values.usage import CallUsage, Reply, is_passed_on
 from . import _internals, _limits, _refusals, _reply
 from ._prompts import Prompts
 from ._run_ids import open_runs, remember
@@ -93,7 +93,7 @@ class Run:
         if (cut := call.progress(text)) and text and not self.is_quiet:
             usage = _reply.usage_so_far(self.chunk_usages)
             why = "its stream was cut at the cap."
-            raise self.to_raise(call.end(usage, estimated=True, why=why) or cut)
+            raise self.to_raise(call.end(Reply(usage, doubt=why)) or cut)
 
     def end(self, result: Any) -> BudgetExceededError | None:
         """Settles, and returns the error to raise."""
@@ -120,9 +120,11 @@ class Run:
             call.release()
             return None
         if usage is None:
-            reached = call.end(None, reply.model, _reply.content_of(result))
+            reached = call.end(Reply(None, reply.model), _reply.content_of(result))
         else:
-            reached = call.end(usage, reply.model, may_lack_cache_lifetimes=bool(self.chunk_usages))
+            reached = call.end(
+                Reply(usage, reply.model, may_lack_cache_lifetimes=bool(self.chunk_usages))
+            )
         if reached:
             reached.response = result
         return reached
@@ -167,7 +169,7 @@ class Run:
         """Returns the error to raise now. Raising early would lose a batch's other ends."""
         if self.key not in open_runs:
             return None
-        remember(self.key, self.call.route.budget_ids)  # First, so that its key is never free.
+        remember(self.key, self.call.budget_ids)  # First, so that its key is never free.
         open_runs.pop(self.key, None)
         self.watch = self.call.is_reader_away = None
         if prompts := self.prompts:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from .._route import BudgetId
+from .._tracker.route import BudgetId
 from . import _internals
 
 _MOST_RECENT = 1024

@@ -1,6 +1,6 @@
 """A spending cap for LlamaIndex. It needs the `llama-index` extra."""
 
-from .._errors import missing_extra
+from .._values.errors import missing_extra
 
 try:
     import llama_index.core  # noqa: F401

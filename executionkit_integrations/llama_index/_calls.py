@@ -14,12 +14,12 @@ from typing import Any
 
 from llama_index.core.callbacks import EventPayload
 
-from .._call import Call
-from .._errors import BudgetExceededError
-from .._handler import Handler
-from .._meter import Meter
-from .._request import Request
-from .._usage import CallUsage, is_passed_on
+from .._meter.call import Call
+from .._meter.handler import Handler
+from .._meter.meter import Meter
+from .._meter.request import Request
+from .._values.errors import BudgetExceededError
+from .._values.usage import CallUsage, Reply, is_passed_on
 from . import _gate, _internals, _langchain_llm, _refusals, _reply, _spans
 from ._internals import family_of
 from ._request import KWARGS, ask_for_stream_usage, read_request, set_limit
@@ -73,7 +73,7 @@ class Pair:
         if family == "StructuredLLM":
             # It sends nothing itself, but the model inside may fire no event to refuse at.
             for meter in meters:
-                if not (meter.route.slowest.is_shared and asyncio._get_running_loop()):
+                if not (meter.uses_shared_store and asyncio._get_running_loop()):
                     meter.check("The structured call")
             return
         request = read_request(payload, model, family, self.scope.step, meters)
@@ -128,7 +128,9 @@ class Pair:
             elif self.request:
                 usage, served = self._read(response, self.request.model)
                 if usage and self._is_own_request(response, usage):
-                    error = Call(self.request, self.scope.meters()).end(usage, served) or error
+                    error = (
+                        Call(self.request, self.scope.meters()).end(Reply(usage, served)) or error
+                    )
             else:
                 usage = None
             if self.outer:
@@ -156,7 +158,7 @@ class Pair:
                 usage, served = lost
                 is_whole = self.last_chunk is None or self.family == "GoogleGenAI"
         if usage and is_whole:
-            call.end(usage, served)
+            call.end(Reply(usage, served))
         else:
             call.fail(error, billed=True if self.last_chunk else None, seen=usage)
 
@@ -181,13 +183,13 @@ class Pair:
     ) -> BudgetExceededError | None:
         if self.family == "LangChainLLM":
             _langchain_llm.leave_to_langchain(self.model, call)
-            return call.end(reply=_reply.content_of(response), why=_langchain_llm.WHY)
+            return call.end(Reply(doubt=_langchain_llm.WHY), _reply.content_of(response))
         if usage is None:
-            return call.end(None, served, _reply.content_of(response))
+            return call.end(Reply(None, served), _reply.content_of(response))
         if self.family == "GoogleGenAI" and self.last_chunk and not _reply.is_last(response):
             why = "LlamaIndex dropped the last chunk of its stream, which had no text."
-            return call.end(usage, served, estimated=True, why=why)
-        return call.end(usage, served)
+            return call.end(Reply(usage, served, doubt=why))
+        return call.end(Reply(usage, served))
 
     def _is_own_request(self, response: Any, usage: CallUsage) -> bool:
         """A model that calls others may pass on a reply, a count or their sum, or have its own."""

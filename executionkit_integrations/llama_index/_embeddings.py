@@ -13,13 +13,13 @@ from typing import Any
 
 from llama_index.core.callbacks import EventPayload
 
-from .._call import Call
-from .._errors import BudgetError, BudgetExceededError
-from .._estimate import Content
-from .._handler import Handler
-from .._request import Request
-from .._shapes import part
-from .._usage import CallUsage
+from .._meter.call import Call
+from .._meter.handler import Handler
+from .._meter.request import Request
+from .._providers.estimate import Content
+from .._providers.shapes import part
+from .._values.errors import BudgetError, BudgetExceededError
+from .._values.usage import CallUsage, Reply
 from . import _calls, _internals, _refusals, _spans
 from ._scope import Scope
 from ._spans import Span
@@ -56,12 +56,12 @@ class _Sending:
             yield
         except BaseException as error:
             if self.usage:
-                self.call.end(self.usage)
+                self.call.end(Reply(self.usage))
             self.call.fail(error)
             raise
         finally:
             _SENDING.reset(token)
-        if reached := self.call.end(self.usage, why=_WHY):
+        if reached := self.call.end(Reply(self.usage) if self.usage else Reply(doubt=_WHY)):
             reached.response = self.result
             if not self.job:
                 raise reached
@@ -92,7 +92,9 @@ def end(payload: Mapping[str, Any], handlers: Sequence[Handler]) -> BudgetExceed
     if scope is None:
         return None
     described = model or payload.get(EventPayload.SERIALIZED)
-    if reached := _new_call(described, Content(list(map(str, chunks))), scope).end(why=_WHY):
+    if reached := _new_call(described, Content(list(map(str, chunks))), scope).end(
+        Reply(doubt=_WHY)
+    ):
         reached.response = payload.get(EventPayload.EMBEDDINGS)
     return reached
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from .._handler import Handler
+from .._meter.handler import Handler
 from . import _spans
 from ._workers import can_pickle
 

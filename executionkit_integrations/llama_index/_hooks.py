@@ -20,7 +20,7 @@ from llama_index.core.instrumentation.events.llm import (
 )
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 
-from .._errors import BudgetError, BudgetExceededError
+from .._values.errors import BudgetError, BudgetExceededError
 from . import (
     _anthropic,
     _calls,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .._call import Call
-from .._handler import Handler
+from .._meter.call import Call
+from .._meter.handler import Handler
 from ._internals import langchain_callbacks_of
 from ._scope import BLOCK
 
@@ -17,5 +17,5 @@ def leave_to_langchain(model: Any, call: Call) -> None:
     counted += [each._meter for each in langchain_callbacks_of(model) if isinstance(each, Handler)]
     if counted:
         call.drop()
-        if not call.leave_out([each for meter in counted for each in meter.route.budget_ids]):
+        if not call.leave_out([each for meter in counted for each in meter.budget_ids]):
             call.release()

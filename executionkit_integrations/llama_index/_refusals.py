@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 
-from .._errors import BudgetError
-from .._handler import Block
+from .._meter.handler import Block
+from .._values.errors import BudgetError
 from . import _spans
 from ._internals import ended_a_run_unawaited
 from ._scope import BLOCK

@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .._call import Call
-from .._estimate import Content
-from .._request import Request
-from .._shapes import part
+from .._meter.call import Call
+from .._meter.request import Request
+from .._providers.estimate import Content
+from .._providers.shapes import part
+from .._values.usage import Reply
 from . import _calls, _internals, _refusals, _reply, _request, _spans
 from ._scope import Scope
 from ._spans import Span
@@ -168,7 +169,7 @@ async def _achunks(stream: AsyncIterator[Any], call: Call) -> AsyncIterator[Any]
 
 def _end(call: Call, reply: Any) -> Any:
     usage, served = _reply.read_raw(reply, call.request.model)
-    if reached := call.end(usage, served) if usage or call.chunks else call.end_unseen():
+    if reached := call.end(Reply(usage, served)) if usage or call.chunks else call.end_unseen():
         reached.response = reply
         raise reached
     return reply
@@ -181,6 +182,6 @@ def _failing(call: Call) -> Iterator[None]:
     except BaseException as error:
         usage, served = _reply.read_error(error, call.request.model)
         if usage:
-            call.end(usage, served)
+            call.end(Reply(usage, served))
         call.fail(error)
         raise

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from .._periods import Per, Slot
-from .._usage import Tally
+from .._values.periods import Per, Slot
+from .._values.usage import Tally
 
 MAX_STEPS_PER_DAY = 200
 OTHER_STEPS = "(other)"

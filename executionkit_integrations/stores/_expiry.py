@@ -3,7 +3,7 @@
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 
-from .._periods import ALL_TIME, Per, Slot, days_of
+from .._values.periods import ALL_TIME, Per, Slot, days_of
 
 # A week, and a day more because a period's id does not say its time zone.
 _GRACE = 8 * 86400

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from operator import lshift
 
-from .._names import is_within
-from .._periods import ALL_TIME, KINDS, Per, Slot, slot_of
-from .._usage import Tally
+from .._values.names import is_within
+from .._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
+from .._values.usage import Tally
 from ._base import (
     MAX_STEPS_PER_DAY,
     OTHER_STEPS,

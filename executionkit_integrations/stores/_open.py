@@ -4,7 +4,7 @@ import os
 import re
 import stat
 
-from .._errors import missing_extra
+from .._values.errors import missing_extra
 from ._base import Store
 
 _FORMS = (

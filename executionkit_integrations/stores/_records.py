@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._names import is_within
-from .._periods import Slot, slot_of
-from .._usage import Tally
+from .._values.names import is_within
+from .._values.periods import Slot, slot_of
+from .._values.usage import Tally
 from ._base import Account, Entry, Hold, Label, OpenHold, Row
 
 FORMAT_VERSION = 1

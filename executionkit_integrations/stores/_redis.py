@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import quote, unquote
 from weakref import WeakKeyDictionary
 
-from .._errors import StoreUnavailableError
-from .._periods import ALL_TIME, KINDS, Per, Slot, slot_of
-from .._usage import Tally
+from .._values.errors import StoreUnavailableError
+from .._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
+from .._values.usage import Tally
 from ._base import Account, Balance, Entry, Hold, Label, Limit, OpenHold, Row
 from ._expiry import Span, drop_time
 from ._records import (

@@ -17,7 +17,7 @@ from typing import Any
 import redis
 from redis import exceptions
 
-from .._errors import StoreUnavailableError
+from .._values.errors import StoreUnavailableError
 from ._records import FORMAT_VERSION
 from ._redis_scripts import key_prefix, plain_command, script_command
 from ._redis_settings import Address, Settings

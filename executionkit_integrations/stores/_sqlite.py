@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 from sqlite3 import Cursor
 from typing import Any
 
-from .._errors import StoreUnavailableError
-from .._names import is_within
-from .._periods import ALL_TIME, KINDS, Per, Slot, slot_of
-from .._usage import Tally
+from .._values.errors import StoreUnavailableError
+from .._values.names import is_within
+from .._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
+from .._values.usage import Tally
 from ._base import (
     MAX_STEPS_PER_DAY,
     OTHER_STEPS,

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
-from .._errors import StoreUnavailableError
+from .._values.errors import StoreUnavailableError
 from ._records import FORMAT_VERSION
 
 APPLICATION_ID = int.from_bytes(b"EKcb")

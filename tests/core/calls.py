@@ -1,10 +1,11 @@
 """Drives the meter as an adapter does, for tests of the rules themselves."""
 
 from executionkit_integrations import CallUsage
-from executionkit_integrations._call import Call
-from executionkit_integrations._estimate import Content
-from executionkit_integrations._handler import Metered
-from executionkit_integrations._request import Request
+from executionkit_integrations._meter.call import Call
+from executionkit_integrations._meter.handler import Metered
+from executionkit_integrations._meter.request import Request
+from executionkit_integrations._providers.estimate import Content
+from executionkit_integrations._values.usage import Reply
 
 
 def metered(tracker=None, **options):
@@ -25,4 +26,4 @@ def started(*handlers, **request):
 
 
 def spend(*handlers, output=100, usage=None, served="", **request):
-    return started(*handlers, **request).end(usage or CallUsage(10, output), served)
+    return started(*handlers, **request).end(Reply(usage or CallUsage(10, output), served))

@@ -14,8 +14,9 @@ from executionkit_integrations import (
     CostWarning,
     UnknownModelError,
 )
-from executionkit_integrations._errors import recast
-from executionkit_integrations._request import Batch
+from executionkit_integrations._meter.request import Batch
+from executionkit_integrations._values.errors import recast
+from executionkit_integrations._values.usage import Reply
 from executionkit_integrations.stores import _memory
 from tests.core.calls import metered, new_call, spend, started
 
@@ -85,7 +86,7 @@ def test_a_call_with_no_limit_reserves_4096_tokens_or_the_largest_reply_seen():
     handler = metered()
     call = started(handler, limit=None)
     assert handler.tracker.reserved == 4.096
-    call.end(CallUsage(10, 5000))
+    call.end(Reply(CallUsage(10, 5000)))
     started(handler, limit=None)
     assert handler.tracker.reserved == 5
 
@@ -104,7 +105,7 @@ def test_a_silent_call_lapses_after_ten_minutes_and_a_late_end_corrects_it(monke
     monkeypatch.setattr(_memory, "time", SimpleNamespace(monotonic=lambda: later))
     status = handler.tracker.status()
     assert (status.total_cost, status.estimated_part, status.reserved) == (0.256, 0.256, 0)
-    call.end(CallUsage(10, 7))
+    call.end(Reply(CallUsage(10, 7)))
     assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.007, 0)
 
 
@@ -140,7 +141,7 @@ async def test_waiters_start_in_order_of_arrival_and_a_cancelled_one_leaves_noth
         await call.astart()
         order.append(number)
         await asyncio.sleep(0)
-        call.end(CallUsage(10, 1))
+        call.end(Reply(CallUsage(10, 1)))
 
     tasks = [asyncio.create_task(wait_then_run(number)) for number in range(200)]
     await asyncio.sleep(0)
@@ -182,7 +183,7 @@ async def test_parallel_batches_wait_for_room_instead_of_failing_half_way(stop):
             await calls[-1].astart()
             await asyncio.sleep(0)
         for call in calls:
-            call.end(CallUsage(10, 10))
+            call.end(Reply(CallUsage(10, 10)))
 
     await asyncio.gather(*(run_batch() for _ in range(10)))
     assert handler.tracker.total_cost == 0.4

@@ -3,7 +3,9 @@ from datetime import datetime
 
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CallUsage, CostTracker, _periods
+from executionkit_integrations import BudgetExceededError, CallUsage, CostTracker
+from executionkit_integrations._values import periods as _periods
+from executionkit_integrations._values.usage import Reply
 from tests.core.calls import metered, spend, started
 
 
@@ -54,7 +56,7 @@ def test_a_call_belongs_to_the_period_in_which_it_started(store_url, set_clock):
     call = started(metered(user))
     set_clock("2027-05-11T00:01Z")
     assert (user.reserved, company.reserved) == (0, 0.1)
-    assert call.end(CallUsage(10, 100)) is None
+    assert call.end(Reply(CallUsage(10, 100))) is None
     assert (user.total_cost, company.total_cost, company.reserved) == (0, 0.1, 0)
 
 

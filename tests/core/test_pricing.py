@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executionkit_integrations import CallUsage, CostWarning, Rates, UnknownModelError
-from executionkit_integrations._pricing import RatePrice
-from executionkit_integrations._shapes import read_usage
+from executionkit_integrations._pricing.price import RatePrice
+from executionkit_integrations._providers.shapes import read_usage
 from tests.core.calls import metered, spend, started
 
 FULL = Rates.per_million(

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from executionkit_integrations import _waiting
+from executionkit_integrations._tracker import waiting as _waiting
 from tests.core.calls import metered, new_call, started
 
 

@@ -4,7 +4,8 @@ import pickle
 import executionkit as kit
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning, _reservation
+from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning
+from executionkit_integrations._meter import reservation as _reservation
 from executionkit_integrations.executionkit import MeteredProvider
 from tests.loopback import Reply, runaway
 

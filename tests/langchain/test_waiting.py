@@ -12,8 +12,8 @@ from executionkit_integrations import (
     BudgetBusyError,
     BudgetExceededError,
     CostTracker,
-    _reservation,
 )
+from executionkit_integrations._meter import reservation as _reservation
 from tests.loopback import langchain_models
 
 from .helpers import (

@@ -13,8 +13,8 @@ from executionkit_integrations import (
     BudgetBusyError,
     BudgetExceededError,
     CostTracker,
-    _reservation,
 )
+from executionkit_integrations._meter import reservation as _reservation
 from tests.llama_index.helpers import (
     CALL,
     MESSAGES,

@@ -2,7 +2,8 @@ from datetime import datetime
 
 import pytest
 
-from executionkit_integrations import CallUsage, CostTracker, _periods
+from executionkit_integrations import CallUsage, CostTracker
+from executionkit_integrations._values import periods as _periods
 from tests.core.calls import metered, spend
 
 

@@ -15,6 +15,7 @@ from executionkit_integrations import (
     Rates,
     Usage,
 )
+from executionkit_integrations._values.usage import Reply
 from tests.core.calls import metered, spend, started
 
 
@@ -107,7 +108,7 @@ def test_a_subscriber_gets_a_frozen_record_with_no_prompt(store_url):
     handler = metered(tracker.child("user").child(), rates={"m": Rates(input=0, output=0.001)})
     spend(handler, text="a secret", served="m-2031-01-01", step="plan", tags=["x"])
     with pytest.warns(CostWarning):
-        started(handler).end(CallUsage(1, 2), estimated=True)
+        started(handler).end(Reply(CallUsage(1, 2), doubt="it was cut."))
     tracker.charge(3, step="search")
     started(handler).release()
     unsubscribe()

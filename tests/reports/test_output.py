@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from executionkit_integrations import CallUsage, CostTracker, CostWarning
-from executionkit_integrations._report_table import MOST_ROWS
+from executionkit_integrations._report.table import MOST_ROWS
+from executionkit_integrations._values.usage import Reply
 from tests.core.calls import metered, spend, started
 
 
@@ -129,7 +130,7 @@ def test_a_long_table_is_folded_and_exports_are_not():
 def test_a_tracker_prints_as_one_line(store_url, make_company):
     company = make_company(store_url)
     with pytest.warns(CostWarning):
-        started(metered(company)).end(CallUsage(0, 200), estimated=True)
+        started(metered(company)).end(Reply(CallUsage(0, 200), doubt="it was cut."))
     running = started(metered(company))
     line = str(company)
     running.release()

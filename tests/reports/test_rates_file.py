@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from executionkit_integrations import CostWarning, Rates, load_rates
-from executionkit_integrations._rates_file import MAX_CHARACTERS
+from executionkit_integrations._pricing.rates_file import MAX_CHARACTERS
 
 FILE = """\
 unit = "per_million"

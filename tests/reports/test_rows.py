@@ -5,6 +5,7 @@ from itertools import permutations
 import pytest
 
 from executionkit_integrations import CallUsage, CostTracker, CostWarning
+from executionkit_integrations._values.usage import Reply
 from executionkit_integrations.stores._base import MAX_STEPS_PER_DAY
 from tests.core.calls import metered, spend, started
 
@@ -137,7 +138,7 @@ def test_estimated_and_unpriced_parts_are_shown(store_url):
     handler = metered(tracker)
     spend(handler)
     with pytest.warns(CostWarning, match="is an estimate"):
-        started(handler).end(CallUsage(10, 30), estimated=True)
+        started(handler).end(Reply(CallUsage(10, 30), doubt="it was cut."))
     with pytest.warns(CostWarning, match="has no rate"):
         spend(handler, model="embed", embedding=True, usage=CallUsage(embedding_tokens=70))
     chat, embed = tracker.report().to_dicts()

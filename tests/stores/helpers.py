@@ -5,9 +5,9 @@ import time
 import traceback
 from datetime import UTC, datetime
 
-from executionkit_integrations._errors import StoreUnavailableError
-from executionkit_integrations._periods import FIRST_DAY, LAST_DAY, slot_of
-from executionkit_integrations._usage import Tally
+from executionkit_integrations._values.errors import StoreUnavailableError
+from executionkit_integrations._values.periods import FIRST_DAY, LAST_DAY, slot_of
+from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._base import Entry, Hold
 from executionkit_integrations.stores._memory import MemoryStore
 from executionkit_integrations.stores._open import open_store

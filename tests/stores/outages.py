@@ -5,11 +5,13 @@ import sqlite3
 from contextlib import closing, contextmanager
 from unittest import mock
 
-from executionkit_integrations import CallUsage, CostTracker, _shared_ledger
-from executionkit_integrations._call import Call
-from executionkit_integrations._estimate import Content
-from executionkit_integrations._handler import Metered
-from executionkit_integrations._request import Request
+from executionkit_integrations import CallUsage, CostTracker
+from executionkit_integrations._meter.call import Call
+from executionkit_integrations._meter.handler import Metered
+from executionkit_integrations._meter.request import Request
+from executionkit_integrations._providers.estimate import Content
+from executionkit_integrations._tracker import shared_ledger as _shared_ledger
+from executionkit_integrations._values.usage import Reply
 
 
 @contextmanager
@@ -70,7 +72,7 @@ def leave_a_call_open(url):
     call = Call(Request("model", Content(["Hello"], 1), 100), [meter])
     call.start()
     tracker.close()
-    return type("Stream", (), {"__del__": lambda _: call.end(CallUsage(3000, 0))})()
+    return type("Stream", (), {"__del__": lambda _: call.end(Reply(CallUsage(3000, 0)))})()
 
 
 def owe_a_charge(path):

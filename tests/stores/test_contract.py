@@ -2,8 +2,8 @@
 
 import pytest
 
-from executionkit_integrations._names import budget_key
-from executionkit_integrations._usage import Tally
+from executionkit_integrations._values.names import budget_key
+from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._base import (
     MAX_STEPS_PER_DAY,
     OTHER_STEPS,

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from langchain_core.tools import tool
 
-from executionkit_integrations import BudgetExceededError, CostTracker, _shared_ledger
+from executionkit_integrations import BudgetExceededError, CostTracker
+from executionkit_integrations._tracker import shared_ledger as _shared_ledger
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import balance, forking, store_at, wait_until
 from tests.stores.outages import redis_hanging, sqlite_locked

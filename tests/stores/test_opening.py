@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from executionkit_integrations._errors import StoreUnavailableError
-from executionkit_integrations._usage import Tally
+from executionkit_integrations._values.errors import StoreUnavailableError
+from executionkit_integrations._values.usage import Tally
 from tests.redis_server import RedisServer, free_ports
 from tests.stores.helpers import (
     ENDED,

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CostTracker, _periods
+from executionkit_integrations import BudgetExceededError, CostTracker
+from executionkit_integrations._values import periods as _periods
 from tests.stores.calls import CALLERS, REPLY
 
 

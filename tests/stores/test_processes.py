@@ -16,8 +16,8 @@ from executionkit_integrations import (
     BudgetExceededError,
     CostTracker,
     StoreUnavailableError,
-    _shared_ledger,
 )
+from executionkit_integrations._tracker import shared_ledger as _shared_ledger
 from tests.loopback import langchain_models
 from tests.stores.calls import CALLERS, COST, RATES, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, in_processes, wait_until

@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from executionkit_integrations._shared_ledger import ledger_for
+from executionkit_integrations._tracker.shared_ledger import ledger_for
 from executionkit_integrations.stores._memory import MemoryStore
 from tests.stores.helpers import (
     ENDED,

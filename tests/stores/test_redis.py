@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from executionkit_integrations._errors import StoreUnavailableError
+from executionkit_integrations._values.errors import StoreUnavailableError
 from tests.stores.helpers import (
     ALIVE,
     ENDED,

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from executionkit_integrations._errors import StoreUnavailableError
+from executionkit_integrations._values.errors import StoreUnavailableError
 from executionkit_integrations.stores import _sqlite, _sqlite_file
 from tests.stores.helpers import all_rows, balance, entry, reserve, settle, store_at
 

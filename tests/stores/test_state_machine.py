@@ -7,9 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from executionkit_integrations._names import is_within
-from executionkit_integrations._periods import KINDS, days_of, slot_of
-from executionkit_integrations._usage import Tally
+from executionkit_integrations._values.names import is_within
+from executionkit_integrations._values.periods import KINDS, days_of, slot_of
+from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._base import Hold, OpenHold, Row
 from tests.stores.helpers import ALIVE, ENDED, all_rows, entry, lineage, slot_at, store_at
 

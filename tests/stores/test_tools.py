@@ -1,7 +1,8 @@
 import pytest
 from langchain_core.tools import tool
 
-from executionkit_integrations import BudgetExceededError, CostTracker, _shared_ledger
+from executionkit_integrations import BudgetExceededError, CostTracker
+from executionkit_integrations._tracker import shared_ledger as _shared_ledger
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.stores.calls import RATES
 from tests.stores.outages import sqlite_locked

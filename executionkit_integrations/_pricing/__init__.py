@@ -1,0 +1,1 @@
+"""The user's rates, and what a call costs at them."""

@@ -1,0 +1,1 @@
+"""What we know of providers, as tables."""

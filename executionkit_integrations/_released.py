@@ -1,0 +1,1 @@
+"""Keeps the pickles of the first release loadable."""

@@ -1,0 +1,64 @@
+"""Where the money went."""
+
+import sys
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from .._values.money import to_decimal
+from .._values.periods import Per, Slot
+from .._values.usage import Tally
+from ..stores._base import Store
+from .export import as_csv, as_json, figures_of
+from .html import as_html
+from .rows import Breakdown, break_down, check_by, check_days
+from .table import table_of
+from .text import as_text
+
+
+class Report:
+    """What `CostTracker.report` found. It prints as a table, and as HTML in a notebook."""
+
+    def __init__(self, breakdown: Breakdown) -> None:
+        self._breakdown = breakdown
+
+    @property
+    def total(self) -> Decimal:
+        """The exact sum of the rows' costs."""
+        return to_decimal(self._breakdown.total.cost)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """For each row: the `by` names, `cost` and `estimated` as Decimal, and the counts."""
+        by = self._breakdown.by
+        return [
+            dict(zip(by, names, strict=True)) | figures_of(tally)
+            for names, tally in self._breakdown.rows
+        ]
+
+    def to_csv(self) -> str:
+        """The rows, under a header. No name can act as a formula in a spreadsheet."""
+        return as_csv([*self._breakdown.by, *Tally._fields], self.to_dicts())
+
+    def to_json(self) -> str:
+        """A list of the rows. Amounts are strings, so that no reader rounds them."""
+        return as_json(self.to_dicts())
+
+    def __repr__(self) -> str:
+        # The text is bound for `print`, which fails on what its stream cannot encode.
+        return as_text(table_of(self._breakdown), getattr(sys.stdout, "encoding", None) or "utf-8")
+
+    def _repr_html_(self) -> str:
+        return as_html(table_of(self._breakdown))
+
+
+def make_report(
+    store: Store,
+    budget: str,
+    slot: Slot,
+    per: Per | None,
+    by: str | Sequence[str],
+    since: date | str | None,
+    until: date | str | None,
+) -> Report:
+    return Report(break_down(store, [(budget, slot, per)], check_by(by), check_days(since, until)))

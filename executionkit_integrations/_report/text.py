@@ -1,0 +1,87 @@
+"""A table as aligned text."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from .table import Bars, Column, Table, Words, visible
+
+_BAR_WIDTH = 16
+_WIDEST_NAME = 64
+_GAP = "  "
+_LEFT_TO_RIGHT_MARK = "\u200e"
+
+# A bar's full and empty cells, and a rule. Old code pages lack the first set.
+_DRAWING, _ASCII_DRAWING = ("█", "░", "─"), ("#", ".", "-")
+
+
+def as_text(table: Table, encoding: str) -> str:
+    """The result holds only what the encoding can write."""
+    can_draw = all(char.encode(encoding, "ignore") for char in _DRAWING)
+    full, empty, dash = _DRAWING if can_draw else _ASCII_DRAWING
+    columns = [_draw(column, full, empty, encoding) for column in table.columns]
+    columns = [cells for cells in columns if cells[0]]
+    heading, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
+    rule = dash * len(_GAP.join(cells[0] for cells in columns))
+    if table.has_total and len(lines) > 1:
+        lines.insert(-1, rule)
+    notes = [_writable(visible(note), encoding) for note in table.notes]
+    return "\n".join(filter(None, [table.caption, heading, rule, *lines, *notes]))
+
+
+def _draw(column: Column, full: str, empty: str, encoding: str) -> list[str]:
+    """The heading and the cells, padded to one width."""
+    if isinstance(column, Bars):
+        cells = ["" if share is None else _bar(share, full, empty) for share in column.cells]
+    elif isinstance(column, Words):
+        cells = [_name(text, encoding) for text in column.cells]
+    else:
+        cells = column.cells
+    cells = [column.heading, *cells]
+    widths = [_width(cell) for cell in cells]
+    widest = max(widths)
+    if isinstance(column, Words):
+        return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
+    return [cell.rjust(widest) for cell in cells]
+
+
+def _bar(share: float, full: str, empty: str) -> str:
+    filled = round(share * _BAR_WIDTH)
+    if 0 < share < 1:
+        filled = min(max(filled, 1), _BAR_WIDTH - 1)
+    return full * filled + empty * (_BAR_WIDTH - filled)
+
+
+def _name(text: str, encoding: str) -> str:
+    text = _writable(visible(text), encoding)
+    if _width(text) > _WIDEST_NAME:
+        # Long names tend to differ at their ends, so the middle goes.
+        half = (_WIDEST_NAME - 3) // 2
+        text = f"{_take(text, half)}...{_take(reversed(text), half)[::-1]}"
+    if not text.isascii() and any(unicodedata.bidirectional(c) in ("R", "AL") for c in text):
+        # Without it, a terminal that follows the bidi rules would reverse the figures after it.
+        text += _LEFT_TO_RIGHT_MARK.encode(encoding, "ignore").decode(encoding)
+    return text
+
+
+def _take(chars: Iterable[str], room: int) -> str:
+    taken = []
+    for char in chars:
+        if (room := room - _width(char)) < 0:
+            break
+        taken.append(char)
+    return "".join(taken)
+
+
+def _writable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _width(text: str) -> int:
+    """The columns that it takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    return sum(
+        2 if unicodedata.east_asian_width(char) in "WF" else 1
+        for char in text
+        if unicodedata.category(char) not in ("Mn", "Me", "Cf")
+    )

@@ -1,0 +1,1 @@
+"""Budgets, and how this process keeps them in a store."""

@@ -1,0 +1,312 @@
+"""The ledger of a store that is slow, can fail, and outlives this process."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from multiprocessing.util import Finalize
+from queue import Empty, SimpleQueue
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from .._values.errors import StoreUnavailableError
+from .._values.warn import logger
+from ..stores._base import Balance, Hold, Limit, Store
+from ..stores._threads import start_daemon
+from .ledger import IDLE_SECONDS, Ledger, OpenCall, Settlement, T
+
+LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
+RENEW_SECONDS = 15.0
+RETRY_SECONDS = 0.25
+LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an event loop.
+TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
+
+_ledgers: WeakValueDictionary[Store, "SharedLedger"] = WeakValueDictionary()
+_ledgers_lock = threading.RLock()
+
+
+def ledger_for(store: Store, timeout: float) -> "SharedLedger":
+    """One ledger for each store, so that all its trackers share the lines of waiters."""
+    with _ledgers_lock:
+        return _ledgers.get(store) or _ledgers.setdefault(store, SharedLedger(store, timeout))
+
+
+class SharedLedger(Ledger):
+    """A settle that cannot land now is *owed*, and a thread, the keeper, retries it.
+
+    Failures are kept by tree, because a store can fail for one alone: a node of a cluster is
+    down, or that tree's keys have a newer format.
+    """
+
+    is_shared = True
+    poll_seconds = 0.05
+
+    def __init__(self, store: Store, timeout: float) -> None:
+        self._timeout = timeout
+        self._inherited: set[str] = set()  # The holds that were open when this process forked off.
+        super().__init__(store)
+
+    def _start_in_this_process(self) -> None:
+        super()._start_in_this_process()
+        # Our own threads: waiting on the store must not fill the loop's default executor.
+        self._workers = ThreadPoolExecutor(4, thread_name_prefix="cost-store")
+        # A loop waits for these, so their work must not queue behind the others'.
+        self._brief_workers = ThreadPoolExecutor(4, thread_name_prefix="cost-store-brief")
+        self._owed: dict[str, dict[str, Settlement]] = {}  # By root, then by hold id.
+        self._down: set[str] = set()  # The roots whose last write failed.
+        self._lock = threading.RLock()
+        self._has_keeper = False
+        self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe in a finalizer.
+        self._inside = threading.local()
+        self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # In a loop's turn.
+        self._flushing = threading.RLock()
+        self._answered_at = self._timed_out_at = 0.0
+
+    def is_down(self, root: str) -> bool:
+        return root in self._down
+
+    def reserve(
+        self, root: str, hold: Hold, limits: Sequence[Limit], call: OpenCall
+    ) -> tuple[bool, list[Balance]]:
+        self.flush(root)  # What is owed counts against this call.
+        try:
+            result = self._write(self._store.reserve, root, hold, limits, LEASE_SECONDS)
+        except BaseException:
+            # The store may have taken the hold before its answer was lost.
+            self._owe(Settlement(root, hold.id, [key for key, _ in hold.amounts], None))
+            raise
+        if result[0]:
+            self.open_calls[hold.id] = (root, call)
+            self._start_keeper()
+        return result
+
+    def settle(self, settlement: Settlement) -> list[int] | None:
+        if settlement.hold_id in self._inherited:
+            return None  # Our copy of the call was dropped. Its estimate would shut out the cost.
+        self.open_calls.pop(settlement.hold_id, None)
+        spent = None
+        try:
+            if not self._must_defer(settlement.root):
+                spent = self.briefly(partial(self._land, settlement))
+        except StoreUnavailableError:
+            pass
+        finally:
+            if spent is None:
+                self._owe(settlement)
+        return spent
+
+    def briefly(self, work: Callable[[], T]) -> T | None:
+        if (loop := asyncio._get_running_loop()) is None:
+            return work()
+        try:
+            job = self._brief_workers.submit(work)
+        except RuntimeError:  # The interpreter is shutting down.
+            return work()
+        began = time.monotonic()
+        try:
+            return job.result(LOOP_SECONDS)
+        except TimeoutError:
+            job.cancel()  # Or a silent store's queue would grow, and hold up the exit.
+            return None
+        finally:
+            if loop not in self._waited:
+                loop.call_soon(self._waited.pop, loop, None)
+            self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
+
+    def note_progress(self, root: str, hold_id: str) -> None:
+        pass  # The keeper renews leases.
+
+    async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
+        job = self._workers.submit(self._take_turn, work, time.monotonic() if undo else None)
+        try:
+            # Work that has no `undo` is a settle, and must go on without its caller.
+            return await asyncio.shield(asyncio.wrap_future(job))
+        except asyncio.CancelledError:
+            if undo and not job.cancel():
+                job.add_done_callback(lambda _: undo())
+            raise
+
+    def flush(self, root: str) -> None:
+        if not (owed := self._owed.get(root)):
+            return
+        hold_ids = owed.copy()
+        # Taking turns only saves work: a settle that two threads land counts once.
+        has_turn = self._flushing.acquire(timeout=LOOP_SECONDS)
+        try:
+            for hold_id in hold_ids:
+                if settlement := owed.get(hold_id):
+                    self._land(settlement)
+        finally:
+            if has_turn:
+                self._flushing.release()
+
+    def close(self) -> None:
+        try:
+            self._flush_all()
+        finally:
+            self._store.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ledger_for, (self._store, self._timeout)
+
+    def _take_turn(self, work: Callable[[], T], queued_at: float | None) -> T:
+        """Work that queued behind a timeout shares it, so that a crowd is refused together."""
+        if queued_at and self._timed_out_at > max(queued_at, self._answered_at):
+            raise StoreUnavailableError(
+                f"The store {self.identity} cannot be used: it did not answer in "
+                f"{self._timeout:g} s. Check it, or raise store_timeout."
+            )
+        began = time.monotonic()
+        try:
+            return work()
+        finally:
+            if (now := time.monotonic()) - max(began, self._answered_at) >= self._timeout:
+                self._timed_out_at = now
+
+    def _must_defer(self, root: str) -> bool:
+        # The garbage collector can end a stream while this thread is inside a transaction.
+        if root in self._down or getattr(self._inside, "store", False):
+            return True
+        if (loop := asyncio._get_running_loop()) is None:
+            return False
+        # A slow store holds up a loop once, not once for each call that ends.
+        return root in self._owed or self._waited.get(loop, 0) >= TURN_SECONDS
+
+    def _write(self, method: Callable[..., T], root: str, *arguments: object) -> T:
+        self._inside.store = True
+        try:
+            result = method(root, *arguments)
+        except StoreUnavailableError as error:
+            if root not in self._down:
+                self._down.add(root)
+                logger.warning("%s Costs are kept in this process until it is back.", error)
+            raise
+        finally:
+            self._inside.store = False
+        self._down.discard(root)
+        self._answered_at = time.monotonic()
+        return result
+
+    def _land(self, settlement: Settlement) -> list[int]:
+        root, hold_id, budgets, entry, watch, then = settlement
+        try:
+            spent = self._write(self._store.settle, root, hold_id, entry, watch)
+        except StoreUnavailableError:
+            self._owe(settlement)
+            raise
+        except Exception:
+            # What no retry can store would block its tree. On the main thread, though, the error
+            # may be a signal handler's, such as a task queue's time limit.
+            if threading.current_thread() is not threading.main_thread():
+                self._forget(settlement)
+            raise
+        if root in self._owed:
+            self._forget(settlement)
+        self.lines.wake(budgets)
+        if then:
+            then(spent)
+        return spent
+
+    def _owe(self, settlement: Settlement) -> None:
+        with self._lock:
+            self._owed.setdefault(settlement.root, {})[settlement.hold_id] = settlement
+        if settlement.root not in self._down and self._nudges.empty():
+            self._nudges.put(None)
+        _flush_at_exit(os.getpid())
+        self._start_keeper()
+
+    def _forget(self, settlement: Settlement) -> None:
+        with self._lock:
+            owed = self._owed.get(settlement.root, {})
+            if owed.pop(settlement.hold_id, None) and not owed:
+                del self._owed[settlement.root]
+
+    def _flush_all(self) -> None:
+        """Try every tree, but wait for a silent store only once."""
+        failure = None
+        for root in self._owed.copy():
+            began = time.monotonic()
+            try:
+                self.flush(root)
+            except StoreUnavailableError as error:
+                failure = error
+                if time.monotonic() - began >= self._timeout:
+                    break
+        if failure:
+            raise failure
+
+    def _start_keeper(self) -> None:
+        with self._lock:
+            if not self._has_keeper:
+                self._has_keeper = True  # First, as a finalizer may come here meanwhile.
+                self._has_keeper = start_daemon("cost-keeper", self._keep)
+
+    def _keep(self) -> None:
+        """Retry owed settles and renew leases, for as long as there are any."""
+        renewed_at = time.monotonic()
+        while True:
+            with contextlib.suppress(Empty):
+                self._nudges.get(timeout=RETRY_SECONDS)
+            with self._lock:
+                if not (self._owed or self.open_calls):
+                    self._has_keeper = False
+                    return
+            try:
+                if time.monotonic() - renewed_at >= RENEW_SECONDS and self._renew():
+                    renewed_at = time.monotonic()
+                with contextlib.suppress(StoreUnavailableError):
+                    self._flush_all()
+            except Exception:
+                logger.exception("A cost could not be stored.")
+
+    def _renew(self) -> bool:
+        """Whether every lease was renewed. A failure here does not mark a tree as down."""
+        self.live_calls()
+        oldest = time.monotonic() - (IDLE_SECONDS - LEASE_SECONDS)
+        by_root: dict[str, list[str]] = {}
+        for hold_id, (root, call) in self.open_calls.copy().items():
+            if call.progress_at > oldest:
+                by_root.setdefault(root, []).append(hold_id)
+        renewed = 0
+        for root, hold_ids in by_root.items():
+            with contextlib.suppress(StoreUnavailableError):
+                self._store.renew(root, hold_ids, LEASE_SECONDS)
+                renewed += 1
+        return renewed == len(by_root)
+
+
+@cache
+def _flush_at_exit(pid: int) -> None:
+    # Unlike atexit's callbacks, these also run when a worker of multiprocessing ends.
+    Finalize(None, _flush_every_ledger, exitpriority=0)
+
+
+def _flush_every_ledger() -> None:
+    for ledger in list(_ledgers.values()):
+        try:
+            ledger._flush_all()
+        except StoreUnavailableError as error:
+            with ledger._lock:
+                owed = [each for tree in ledger._owed.values() for each in tree.values()]
+            if lost := sum(1 for each in owed if each.entry):
+                logger.error("The costs of %d calls were not stored before exit. %s", lost, error)
+
+
+def _after_fork() -> None:
+    # The parent's threads, open calls and owed settles are not the child's.
+    for ledger in list(_ledgers.values()):
+        ledger._inherited.update(ledger.open_calls)
+        ledger._start_in_this_process()
+    _ledgers_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_ledgers_lock.acquire,
+        after_in_parent=_ledgers_lock.release,
+        after_in_child=_after_fork,
+    )

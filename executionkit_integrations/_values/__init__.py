@@ -1,0 +1,1 @@
+"""Errors, money, usage, periods and names: values that every layer uses."""

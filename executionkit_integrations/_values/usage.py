@@ -1,0 +1,110 @@
+"""Token counts: of one call, and summed."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from operator import add, sub
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts.
+
+    `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
+    `embedding_tokens` stands apart from both.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    embedding_tokens: int = 0
+    llm_calls: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sub, astuple(self), astuple(other)))
+
+
+class CallUsage(NamedTuple):
+    """All that can change the price of one call. A pricing function receives it.
+
+    The first six counts are as in `Usage`. The next four are parts of those.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    embedding_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    audio_input_tokens: int = 0
+    audio_output_tokens: int = 0
+    image_output_tokens: int = 0
+    searches: int = 0
+    service_tiers: tuple[str, ...] = ()  # Those other than the standard one.
+    stated_cost: float | str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a provider said of one request, as far as it reached us. It holds no text.
+
+    Attributes:
+        usage: The counts, apart from those of `passes`. None if there are none to go by.
+        model: The model that answered, if the reply names it.
+        id: The provider's id of the reply.
+        passes: Parts of the reply that are billed at the rates of another model.
+        doubt: Why the counts are missing, or may not be the whole bill. It ends the sentence
+            "The cost of a call is an estimate:".
+        unknown_fields: Non-zero counts or costs that we neither price nor know to be harmless.
+        is_running: Whether the counts are a stream's so far, and not its last.
+        is_queued: Whether this only accepts a background job, whose usage comes later.
+        may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
+    """
+
+    usage: CallUsage | None = None
+    model: str = ""
+    id: str = ""
+    passes: tuple["Reply", ...] = ()
+    doubt: str = ""
+    unknown_fields: tuple[str, ...] = ()
+    is_running: bool = False
+    is_queued: bool = False
+    may_lack_cache_lifetimes: bool = False
+
+
+def is_passed_on(usage: CallUsage | None, inner: Iterable[CallUsage | None]) -> bool:
+    """Whether a wrapping model's usage is only that of a call that it made, or their sum."""
+    counts = [each[:2] for each in inner if each]
+    return usage is None or usage[:2] in (*counts, tuple(map(sum, zip(*counts, strict=True))))
+
+
+class Tally(NamedTuple):
+    """What stores add up. Money is in 1e-12."""
+
+    cost: int = 0
+    estimated: int = 0  # The part of `cost` that is an estimate.
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    embedding_tokens: int = 0
+    llm_calls: int = 0
+    calls: int = 0  # Model calls, embedding calls and charges.
+    unpriced_tokens: int = 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(*self[2:9])
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*map(add, self, other))
+
+    def minus(self, other: "Tally") -> "Tally":
+        return Tally(*map(sub, self, other))
