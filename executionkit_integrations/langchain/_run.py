@@ -109,6 +109,29 @@ class Run:
         return reply
 
     def settle(self, result: Any, reply: _reply.Reply) -> BudgetExceededError | None:
+        if self._release_if_unbilled(reply):
+            return None
+        reached = self.call.end(
+            self._to_bill(reply), None if reply.usage else _reply.content_of(result)
+        )
+        if reached:
+            reached.response = result
+        return reached
+
+    async def asettle(self, result: Any, reply: _reply.Reply) -> BudgetExceededError | None:
+        if self._release_if_unbilled(reply):
+            return None
+        reached = await self.call.aend(
+            self._to_bill(reply), None if reply.usage else _reply.content_of(result)
+        )
+        if reached:
+            reached.response = result
+        return reached
+
+    def _to_bill(self, reply: _reply.Reply) -> Reply:
+        return Reply(reply.usage, reply.model, may_lack_cache_lifetimes=bool(self.chunk_usages))
+
+    def _release_if_unbilled(self, reply: _reply.Reply) -> bool:
         usage, call = reply.usage, self.call
         if self.outer and self.outer.inner_usages is not None and call.is_open:
             self.outer.inner_usages.append(usage)
@@ -118,16 +141,8 @@ class Run:
             or (self.inner_usages is not None and is_passed_on(usage, self.inner_usages))
         ):
             call.release()
-            return None
-        if usage is None:
-            reached = call.end(Reply(None, reply.model), _reply.content_of(result))
-        else:
-            reached = call.end(
-                Reply(usage, reply.model, may_lack_cache_lifetimes=bool(self.chunk_usages))
-            )
-        if reached:
-            reached.response = result
-        return reached
+            return True
+        return False
 
     def fail(self, error: BaseException, result: Any) -> None:
         reply = _reply.read_error(error, result)
