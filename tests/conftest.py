@@ -9,8 +9,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.loopback import Provider
-from tests.redis_server import (  # noqa: F401 (importing a fixture registers it)
+from tests.store_urls import (  # noqa: F401 (importing a fixture registers it)
+    _spare_postgres,
+    pgbouncer_url,
+    postgres_database,
+    postgres_server,
+    postgres_url,
     redis_url,
+    shared_postgres,
     shared_redis,
     shared_url,
     sqlite_url,

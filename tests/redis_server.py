@@ -1,4 +1,4 @@
-"""A real redis-server on loopback, and the fixtures that hand out stores."""
+"""A real redis-server on loopback."""
 
 import itertools
 import os
@@ -79,33 +79,3 @@ class RedisServer:
     def command(self, *words):
         with self.client() as client:
             return client.execute_command(*words)
-
-
-@pytest.fixture(scope="session")
-def shared_redis(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
-        yield server
-
-
-@pytest.fixture
-def redis_url(shared_redis):
-    """The URL of an empty Redis."""
-    shared_redis.command("FLUSHALL")
-    return shared_redis.url
-
-
-@pytest.fixture
-def sqlite_url(tmp_path):
-    return f"sqlite:///{tmp_path / 'spend.db'}"
-
-
-@pytest.fixture(params=["memory", "sqlite", "redis"])
-def store_url(request):
-    """A `store=` argument for each kind of store. It is None for memory."""
-    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def shared_url(request):
-    """A `store=` argument for each kind of store that processes can share."""
-    return request.getfixturevalue(f"{request.param}_url")
