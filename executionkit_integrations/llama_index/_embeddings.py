@@ -20,7 +20,8 @@ from .._providers.estimate import Content
 from .._providers.shapes import part
 from .._values.errors import BudgetError, BudgetExceededError
 from .._values.usage import CallUsage, Reply
-from . import _calls, _internals, _refusals, _spans
+from . import _refusals, _runs, _spans
+from ._internals import embeddings, models, patching
 from ._scope import Scope
 from ._spans import Span
 
@@ -72,8 +73,8 @@ _SENDING: ContextVar[_Sending | None] = ContextVar("executionkit_embedding", def
 
 
 def enter(span: Span) -> None:
-    _meter_class(type(span.model), _internals.family_of(span.model))  # type: ignore[arg-type]
-    if not _internals.method_of(span.id).startswith("_") and not _SENDING.get():
+    _meter_class(type(span.model), models.family_of(span.model))  # type: ignore[arg-type]
+    if not models.method_of(span.id).startswith("_") and not _SENDING.get():
         span.work = Job()
 
 
@@ -88,7 +89,7 @@ def end(payload: Mapping[str, Any], handlers: Sequence[Handler]) -> BudgetExceed
         span.work.reached = None
         return reached
     # Some other code sent this request.
-    scope, _ = _calls.surroundings(model, handlers, span)
+    scope, _ = _runs.surroundings(model, handlers, span)
     if scope is None:
         return None
     described = model or payload.get(EventPayload.SERIALIZED)
@@ -101,14 +102,14 @@ def end(payload: Mapping[str, Any], handlers: Sequence[Handler]) -> BudgetExceed
 
 @lru_cache(maxsize=512)
 def _meter_class(cls: type, family: str) -> None:
-    for name in _internals.EMBEDDING_REQUESTS:
+    for name in embeddings.EMBEDDING_REQUESTS:
         for method, metered in ((name, _metered), (f"_a{name[1:]}", _ametered)):
-            if not _internals.only_calls_another(cls, method):
-                _internals.wrap_method(cls, method, partial(metered, name))
+            if not embeddings.only_calls_another(cls, method):
+                patching.wrap_method(cls, method, partial(metered, name))
     if family == "OpenAIEmbedding":
-        sync_getter, async_getter = _internals.OPENAI_CLIENT_GETTERS
-        _internals.wrap_method(cls, sync_getter, partial(_with_counting_client, _counted))
-        _internals.wrap_method(cls, async_getter, partial(_with_counting_client, _acounted))
+        sync_getter, async_getter = embeddings.OPENAI_CLIENT_GETTERS
+        patching.wrap_method(cls, sync_getter, partial(_with_counting_client, _counted))
+        patching.wrap_method(cls, async_getter, partial(_with_counting_client, _acounted))
 
 
 def _metered(name: str, method: Any) -> Any:
@@ -141,7 +142,7 @@ async def _asend(sending: _Sending, send: Any) -> Any:
     job.all_settled.clear()
     try:
         if not job.refusal:
-            _calls.watch_loop(sending.call)
+            _runs.watch_loop(sending.call)
             await sending.call.astart()
         if not job.refusal:
             with sending.metered():
@@ -168,7 +169,7 @@ def _plan(model: Any, name: str, arguments: Sequence[Any]) -> _Sending | None:
     if job:
         job.has_requests = True
     handlers = getattr(part(model, "callback_manager"), "handlers", ())
-    scope, _ = _calls.surroundings(model, handlers, span)
+    scope, _ = _runs.surroundings(model, handlers, span)
     if outer:  # That model only passes its texts on to this one.
         outer.call.release()
         scope = scope.inside(outer.scope) if scope else outer.scope
@@ -193,7 +194,7 @@ def _with_counting_client(counted: Any, get_client: Any) -> Any:
     def get_counting_client(model: Any) -> Any:
         client = get_client(model)
         if _SENDING.get():
-            _internals.wrap_client(client, "embeddings.create", counted)
+            patching.wrap_client(client, "embeddings.create", counted)
         return client
 
     return get_counting_client

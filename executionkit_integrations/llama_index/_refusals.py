@@ -9,7 +9,7 @@ from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 from .._meter.handler import Block
 from .._values.errors import BudgetError
 from . import _spans
-from ._internals import ended_a_run_unawaited
+from ._internals.frames import ended_a_run_unawaited
 from ._scope import BLOCK
 from ._spans import Span
 

@@ -13,7 +13,8 @@ from .._meter.request import Request
 from .._providers.estimate import Content
 from .._providers.shapes import part
 from .._values.usage import Reply
-from . import _calls, _internals, _refusals, _reply, _request, _spans
+from . import _refusals, _reply, _request, _runs, _spans
+from ._internals import frames, models, patching
 from ._scope import Scope
 from ._spans import Span
 
@@ -24,7 +25,7 @@ class Prediction:
     """One call of a structured method."""
 
     def __init__(
-        self, model: Any, arguments: Mapping[str, Any], scope: Scope, outer: _calls.Pair | None
+        self, model: Any, arguments: Mapping[str, Any], scope: Scope, outer: _runs.Run | None
     ) -> None:
         self.model = model
         self.arguments = arguments
@@ -41,7 +42,7 @@ class Prediction:
         return Request(self.model.metadata.model_name, content, step=self.scope.step)
 
     def call(self) -> Call:
-        return _calls.call_inside(self.outer, self.request(), self.scope.meters())
+        return _runs.call_inside(self.outer, self.request(), self.scope.meters())
 
 
 # Streams from methods that we do not know, which may yet fire an event.
@@ -49,15 +50,15 @@ _unknown_streams: set[Prediction] = set()
 
 
 def enter(span: Span, arguments: Mapping[str, Any]) -> None:
-    scope, outer = _calls.surroundings(span.model, span.model.callback_manager.handlers, span)
+    scope, outer = _runs.surroundings(span.model, span.model.callback_manager.handlers, span)
     if scope is None:
         return
     span.work = Prediction(span.model, arguments, scope, outer)
-    family = _internals.family_of(span.model)
-    for sync_path, async_path in _internals.EVENTLESS_METHODS.get(family, ()):
+    family = models.family_of(span.model)
+    for sync_path, async_path in models.EVENTLESS_METHODS.get(family, ()):
         streams = sync_path.endswith("stream")
-        _internals.wrap_client(span.model, sync_path, partial(_metered, streams))
-        _internals.wrap_client(span.model, async_path, partial(_ametered, streams))
+        patching.wrap_client(span.model, sync_path, partial(_metered, streams))
+        patching.wrap_client(span.model, async_path, partial(_ametered, streams))
 
 
 def mark_metered(span: Span | None) -> None:
@@ -82,8 +83,8 @@ def leave(span: Span, result: Any) -> None:
         return
     if isinstance(result, BaseModel):
         mark_metered(span)
-        prediction.call().end(reply=Content([result.model_dump_json()]), why=_WHY)
-    elif _internals.stream_in(result) and _internals.is_unknown_method(span.model, span.id):
+        prediction.call().end(Reply(doubt=_WHY), Content([result.model_dump_json()]))
+    elif frames.stream_in(result) and models.is_unknown_method(span.model, span.id):
         mark_metered(span.parent)
         _unknown_streams.add(prediction)
         weakref.finalize(result, _stream_gone, prediction)
@@ -113,7 +114,7 @@ def _ametered(streams: bool, send: Any) -> Any:
         with _refusals.noting():
             if not (call := _plan(kwargs, streams)):
                 return await send(*args, **kwargs)
-            _calls.watch_loop(call)
+            _runs.watch_loop(call)
             await call.astart()
             with _failing(call):
                 reply = await send(*args, **_with_limit(kwargs, call))
@@ -135,7 +136,7 @@ def _plan(kwargs: Mapping[str, Any], streams: bool) -> Call | None:
     request, meters = prediction.request(), prediction.scope.meters()
     options = {**kwargs, **config, "system": None, "response_schema": None}
     _request.read_options(request, prediction.model, options, meters)
-    return _calls.call_inside(prediction.outer, request, meters)
+    return _runs.call_inside(prediction.outer, request, meters)
 
 
 def _with_limit(kwargs: dict[str, Any], call: Call) -> dict[str, Any]:

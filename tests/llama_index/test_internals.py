@@ -17,7 +17,9 @@ from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.span import active_span_id
 from llama_index.llms.openai_like import OpenAILike
 
-from executionkit_integrations.llama_index import _calls, _gate, _internals, _spans
+from executionkit_integrations.llama_index import _runs, _spans
+from executionkit_integrations.llama_index._internals import embeddings, frames, gate
+from executionkit_integrations.llama_index._internals import models as classes
 from tests.llama_index.helpers import MESSAGES, PROMPT, City, Local, call, finish, make_handler
 from tests.loopback import llama_index_models as models
 
@@ -45,7 +47,7 @@ def spied(llm, on_start):
 async def test_a_start_event_fires_inside_a_span_named_for_its_method(llm):
     spans = []
     await call(spied(llm, lambda _: spans.append(active_span_id.get())), "astream_chat")
-    assert [_internals.method_of(span) for span in spans] == ["astream_chat"]
+    assert [classes.method_of(span) for span in spans] == ["astream_chat"]
 
 
 def test_a_start_event_holds_the_very_options_that_are_sent(provider, llm):
@@ -78,9 +80,9 @@ async def test_a_rate_limiter_set_at_the_start_event_is_awaited_before_the_reque
 )
 def test_each_class_is_known_and_shows_what_it_will_send(make, family, limit, provider):
     llm = make(provider, **{limit: 77})
-    assert _internals.family_of(llm) == family
-    assert 77 in _internals.sent_options(llm, {}).values()
-    for paths in _internals.EVENTLESS_METHODS.get(family, ()):
+    assert classes.family_of(llm) == family
+    assert 77 in classes.sent_options(llm, {}).values()
+    for paths in classes.EVENTLESS_METHODS.get(family, ()):
         assert all(callable(attrgetter(path)(llm)) for path in paths)
 
 
@@ -92,30 +94,30 @@ async def test_these_structured_calls_still_fire_no_event(make, provider):
 
 
 def test_embedding_models_have_the_methods_that_are_wrapped(provider):
-    for name in _internals.EMBEDDING_REQUESTS:
+    for name in embeddings.EMBEDDING_REQUESTS:
         assert callable(getattr(MultiModalEmbedding, name))
         assert inspect.iscoroutinefunction(getattr(MultiModalEmbedding, f"_a{name[1:]}"))
     model = models.openai_embeddings(provider)
-    for getter in _internals.OPENAI_CLIENT_GETTERS:
+    for getter in embeddings.OPENAI_CLIENT_GETTERS:
         assert callable(getattr(model, getter)().embeddings.create)
 
 
 def test_the_functions_that_hold_up_a_loop_have_these_names():
     functions = (async_utils.asyncio_run, StreamingAgentChatResponse.response_gen.fget)
     names = [(each.__module__, each.__name__) for each in functions]
-    assert names == [_internals.ASYNC_HELPER, _internals.CHAT_READER]
+    assert names == [frames.ASYNC_HELPER, frames.CHAT_READER]
 
 
 def test_a_loop_that_the_async_helper_runs_itself_is_not_held_up():
     async def ask():
-        return _internals.is_loop_held_up(threading.get_ident())
+        return frames.is_loop_held_up(threading.get_ident())
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(async_utils.asyncio_run, ask()).result() is False
 
 
 def test_a_note_on_a_closed_generator_is_not_found_from_one_that_reuses_its_memory():
-    notes = _internals.StreamNotes()
+    notes = frames.StreamNotes()
 
     def look():
         yield notes.around_here()
@@ -143,8 +145,8 @@ def test_hooks_are_installed_once():
 async def test_nothing_is_kept_of_finished_calls_models_and_handlers():
     def kept():
         gc.collect()
-        tables = (_calls._open, _calls.streams_by_span, _spans.open_spans, _spans.makers.by_frame)
-        return {key for table in (*tables, _gate._attached) for key in table}
+        tables = (_runs._open, _runs.streams_by_span, _spans.open_spans, _spans.makers.by_frame)
+        return {key for table in (*tables, gate._attached) for key in table}
 
     before = kept()
     handler, llm = make_handler(max_cost=1, embedding_rate=0), Local()

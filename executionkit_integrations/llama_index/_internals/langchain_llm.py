@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .._meter.call import Call
-from .._meter.handler import Handler
-from ._internals import langchain_callbacks_of
-from ._scope import BLOCK
+from ..._meter.call import Call
+from ..._meter.handler import Handler
+from .._scope import BLOCK
+from .models import langchain_callbacks_of
 
 WHY = "LangChainLLM passes on no usage. Use a LangChainCostHandler on the same tracker as well."
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, NoReturn
 
-from .._meter.handler import Handler
-from .._pricing.price_list import PriceList
-from .._values.errors import StoreUnavailableError
-from ._scope import BLOCK, handlers_of, nested
-from ._spans import Span
+from ..._meter.handler import Handler
+from ..._pricing.price_list import PriceList
+from ..._values.errors import StoreUnavailableError
+from .._scope import BLOCK, handlers_of, nested
+from .._spans import Span
 
 
 class _Travelling(list[Any]):

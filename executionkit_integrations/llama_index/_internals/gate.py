@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from .._meter.handler import Handler
-from . import _spans
-from ._workers import can_pickle
+from ..._meter.handler import Handler
+from .. import _spans
+from .workers import can_pickle
 
 # By the model's id, as models cannot be hashed. This outlasts a new `rate_limiter`.
 _attached: dict[int, tuple[Handler, ...]] = {}

@@ -1,0 +1,1 @@
+"""All that patches or inspects the objects of LlamaIndex and of its providers' clients."""
