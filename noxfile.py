@@ -114,6 +114,29 @@ def git_install(session):
 
 
 @nox.session(default=False)
+def langchain_core_tests(session):
+    """Run langchain-core's own unit tests with a handler active. `--` passes options to pytest."""
+    session.install("--editable", ".[langchain]", "pip")
+    show_version = "import langchain_core; print(langchain_core.__version__)"
+    release = f"langchain-core=={session.run('python', '-c', show_version, silent=True).strip()}"
+    with tempfile.TemporaryDirectory() as directory:
+        source_only = ["--no-deps", "--no-binary=langchain-core"]
+        session.run("pip", "download", "--quiet", *source_only, f"--dest={directory}", release)
+        [archive] = Path(directory).glob("*.tar.gz")
+        session.run("tar", "-xf", str(archive), "-C", directory, external=True)
+        with session.chdir(str(archive).removesuffix(".tar.gz")):
+            # Its pyproject.toml points at sibling folders that only its repository has.
+            session.install("--no-sources", "--group", "test", release)
+            session.run(
+                *("pytest", "tests/unit_tests", "-p", "under_a_handler", "-q", "-rfEx"),
+                *("--benchmark-disable", "--disable-socket", "--allow-unix-socket"),
+                "--ignore-glob=*/test_ssrf_*",  # These check URLs, and call no model or tool.
+                *session.posargs,
+                env={"PYTHONPATH": str(ROOT / "tests/upstream")},
+            )
+
+
+@nox.session(default=False)
 def benchmarks(session):
     """Print the tables of docs/benchmarks.md. Name some after `--`, or pass `--help` there."""
     session.install(*EVERYTHING, "--group", "test")

@@ -3,11 +3,13 @@
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 from executionkit_integrations import CostTracker, StoreUnavailableError
 
-OPTIONAL_MODULES = {"executionkit", "langchain", "langchain_core", "llama_index", "redis"}
+FRAMEWORKS = {"executionkit", "langchain", "langchain_core", "llama_index"}
+STORE_CLIENTS = {"psycopg", "psycopg_pool", "redis"}
 
 
 def use_langchain():
@@ -39,11 +41,12 @@ def use_executionkit():
     import_module("executionkit_integrations.executionkit")
 
 
-def use_redis():
+def use_store(scheme):
     # Nothing listens on this port: reaching it shows that the client is there.
     with socket.socket() as closed, suppress(StoreUnavailableError):
         closed.bind(("127.0.0.1", 0))
-        CostTracker(name="smoke", store=f"redis://127.0.0.1:{closed.getsockname()[1]}").status()
+        url = f"{scheme}://127.0.0.1:{closed.getsockname()[1]}"
+        CostTracker(name="smoke", store=url, store_timeout=1).status()
 
 
 USES = {
@@ -51,7 +54,8 @@ USES = {
     "agents": use_agents,
     "llama-index": use_llama_index,
     "executionkit": use_executionkit,
-    "redis": use_redis,
+    "redis": partial(use_store, "redis"),
+    "postgres": partial(use_store, "postgresql"),
 }
 
 
@@ -59,7 +63,7 @@ def check_core():
     tracker = CostTracker(max_cost=1)
     tracker.charge("0.25", step="smoke")
     assert tracker.total_cost == 0.25
-    loaded = OPTIONAL_MODULES & set(sys.modules)
+    loaded = (FRAMEWORKS | STORE_CLIENTS) & set(sys.modules)
     assert not loaded, f"The core loaded {loaded}."
 
 

@@ -1,0 +1,39 @@
+"""A pytest plugin that runs each of langchain-core's own tests inside `with handler:`.
+
+`nox -s langchain_core_tests` loads it. A test that passes without it must pass with it.
+"""
+
+import pytest
+
+from executionkit_integrations import CostTracker
+from executionkit_integrations.langchain import LangChainCostHandler
+
+# By the end of its id, each test that cannot pass beside a handler, and the reason.
+KNOWN_FAILURES = {}
+
+tracker = CostTracker(max_cost=1_000_000)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Most of these tests' fake models report no usage, so the handler warns of estimates.
+        item.add_marker(pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning"))
+        for name, reason in KNOWN_FAILURES.items():
+            if item.nodeid.endswith(name):
+                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    # The block opens before the fixtures, because an async test's loop copies their context.
+    with LangChainCostHandler(tracker, input_rate=1e-6, output_rate=1e-6):
+        return (yield)
+
+
+def pytest_sessionfinish(session):
+    if not tracker.usage.llm_calls:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"The handler counted {tracker.usage.llm_calls:,} model calls.")
