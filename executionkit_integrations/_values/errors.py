@@ -16,18 +16,21 @@ class BudgetError(Exception):
         return _rebuild(type(self), self.args, vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The other side may lack the framework, so send the plain class and no reply.
-        plain = getattr(self, "_plain", type(self))
+        # The process that loads this may lack the framework, so it gets our own class and no reply.
+        plain = _plain_class(self)
         state = {name: value for name, value in vars(self).items() if name != "response"}
-        return _rebuild, (plain, self.args, state)
+        return plain.__new__, (plain, *self.args), state
 
 
 class BudgetExceededError(BudgetError):
     """A budget has reached its cap, or has too little left for a call.
 
+    A task queue that keeps only the message, as Celery's JSON results do, rebuilds it with None
+    in every attribute.
+
     Attributes:
         budget: The name of the budget that stopped the call; None if it has none.
-        max_cost: Its cap.
+        max_cost: Its cap in force.
         spent: What it has spent in this period.
         resets_at: When its period turns; None if it has no period.
         response: The framework's reply, on the error of the call that paid for it.
@@ -40,8 +43,8 @@ class BudgetExceededError(BudgetError):
         message: str = "The budget is spent.",
         *,
         budget: str | None = None,
-        max_cost: float = 0.0,
-        spent: float = 0.0,
+        max_cost: float | None = None,
+        spent: float | None = None,
         resets_at: datetime | None = None,
     ) -> None:
         super().__init__(message)
@@ -68,8 +71,7 @@ _Error = TypeVar("_Error", bound=BudgetError)
 
 def recast(error: _Error, *bases: Any) -> _Error:
     """Copy an error into a subclass that is also one of a framework's own."""
-    plain: Any = getattr(error, "_plain", type(error))
-    copy: _Error = _rebuild(_subclass(plain, *bases), error.args, vars(error))
+    copy: _Error = _rebuild(_subclass(_plain_class(error), *bases), error.args, vars(error))
     copy.__cause__ = error.__cause__
     return copy
 
@@ -81,9 +83,16 @@ def missing_extra(extra: str, package: str) -> ImportError:
     )
 
 
+def _plain_class(error: BudgetError) -> type[Any]:
+    """Its class, or the one that it had before it was recast."""
+    return getattr(error, "_plain", type(error))
+
+
 @cache
 def _subclass(plain: type, *bases: type) -> type[Any]:
-    return type(plain.__name__, (plain, *bases), {"_plain": plain, "__module__": __package__})
+    # With the plain class's name and module, a task queue rebuilds it as the plain class.
+    members = {"_plain": plain, "__module__": plain.__module__}
+    return type(plain.__name__, (plain, *bases), members)
 
 
 def _rebuild(kind: type[_Error], args: tuple[Any, ...], state: dict[str, Any]) -> _Error:

@@ -4,10 +4,21 @@ import pytest
 
 from tests.release.surface import MODULES, REQUIRED, describe
 
+# An error that is rebuilt from its message alone no longer claims a cap and a total of 0.
+NEW_DEFAULTS = {
+    "BudgetExceededError": {"max_cost": "None", "spent": "None"},
+}
+
 
 @pytest.fixture(params=MODULES)
 def descriptions(request, released):
-    return released.run(describe, request.param), describe(request.param)
+    then = released.run(describe, request.param)
+    for name in then.keys() & NEW_DEFAULTS.keys():
+        then[name]["arguments"] = [
+            (argument, kind, NEW_DEFAULTS[name].get(argument, default))
+            for argument, kind, default in then[name]["arguments"]
+        ]
+    return then, describe(request.param)
 
 
 def having(key, descriptions):

@@ -1,1 +1,0 @@
-"""Keeps the pickles of the first release loadable."""
