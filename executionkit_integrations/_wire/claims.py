@@ -1,0 +1,62 @@
+"""Whose request it is. Each adapter says what it knows at the point where one is sent."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from .._meter.call import Call
+from .._meter.meter import Meter
+from .._values.errors import BudgetError
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What one framework knows of the code that is sending a request.
+
+    Attributes:
+        meters: Those that cover the code, outermost first.
+        call: The open call that the code is part of, if any.
+        step: The step under which to report a request that is not that call's.
+        is_model_call: Whether the code is a model's, though the framework opened no call for it.
+            Its request then counts under watch="calls" too.
+        is_wrapper: Whether the call only passes on to the other framework's model.
+        error_bases: The classes that a refusal needs, so that the framework does not retry it.
+        note_refusal: Tells the `with` blocks of a refusal that the framework may swallow.
+        note_watched: Tells the framework that the watcher counts the request.
+    """
+
+    meters: Sequence[Meter]
+    call: Call | None = None
+    step: str = ""
+    is_model_call: bool = False
+    is_wrapper: bool = False
+    error_bases: Sequence[type] = ()
+    note_refusal: Callable[[BudgetError], object] = lambda error: None
+    note_watched: Callable[[], object] = lambda: None
+
+
+_finders: list[Callable[[], Claim | None]] = []
+_OWNERS: ContextVar[tuple[Call, ...]] = ContextVar("executionkit_request_owners", default=())
+
+
+def add_finder(find_claim: Callable[[], Claim | None]) -> None:
+    """An adapter calls this once, on import."""
+    _finders.append(find_claim)
+
+
+@contextmanager
+def owning(call: Call) -> Iterator[None]:
+    """The requests that are sent in this block are the call's. Do not yield inside it."""
+    token = _OWNERS.set((call, *_OWNERS.get()))
+    try:
+        yield
+    finally:
+        _OWNERS.reset(token)
+
+
+def claims_here() -> list[Claim]:
+    """Those nearest to the request come first."""
+    claims = [Claim(call.meters, call, call.request.step) for call in _OWNERS.get()]
+    claims += filter(None, (find_claim() for find_claim in _finders))
+    return sorted(claims, key=lambda claim: claim.is_wrapper)
