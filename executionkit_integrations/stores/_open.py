@@ -29,15 +29,22 @@ def open_store(target: object, *, timeout: float, read_only: bool = False) -> St
             raise ValueError(f"store has the unknown scheme {scheme!r}. {_FORMS}")
     elif isinstance(target, os.PathLike):
         raise ValueError("store must be a URL, not a bare path. Use f'sqlite:///{path}'.")
-    elif not any(kind.__module__.startswith("redis.") for kind in type(target).__mro__):
+    elif not _names_a_redis(target):
         raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
     try:
         import redis  # noqa: F401
     except ImportError as error:
         raise missing_extra("redis", "redis-py") from error
-    from ._redis import open_redis
+    from ._redis.store import open_redis
 
     return open_redis(target, timeout, read_only)
+
+
+def _names_a_redis(target: object) -> bool:
+    """Whether it is a redis-py client, or what a pickle keeps of one."""
+    if isinstance(target, dict):
+        return "connection_class" in target
+    return any(kind.__module__.startswith("redis.") for kind in type(target).__mro__)
 
 
 def _open_sqlite(location: str, timeout: float, read_only: bool) -> Store:

@@ -112,7 +112,7 @@ def test_a_connection_that_sat_idle_is_not_trusted(shared_redis, redis_url, monk
         store = store_at(proxy.url, timeout=10)
         settle(store, "first", "a", 1)
         proxy.forget_connections()
-        monkeypatch.setattr("executionkit_integrations.stores._redis_link._IDLE_SECONDS", 0)
+        monkeypatch.setattr("executionkit_integrations.stores._redis.link._IDLE_SECONDS", 0)
         assert settle(store, "second", "a", 1) == 2
 
 

@@ -1,14 +1,18 @@
 """The Lua scripts, the keys that they are given, and commands that run them."""
 
-from collections.abc import Iterable
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import cache
 from hashlib import sha1
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from ._base import MAX_STEPS_PER_DAY, OTHER_STEPS
-from ._expiry import DROPS_AT_ONCE
-from ._records import FORMAT_VERSION, RECENT_IDS
+from redis.exceptions import NoScriptError
+
+from .._base import MAX_STEPS_PER_DAY, OTHER_STEPS
+from .._expiry import DROPS_AT_ONCE
+from .._records import FORMAT_VERSION, RECENT_IDS
+from .target import Client
 
 PREFIX = "executionkit:"
 
@@ -40,34 +44,16 @@ def source_of(script: str) -> str:
     return constants + "".join(_FILES[part] for part in parts)
 
 
-def script_command(
-    script: str, root: str, keys: tuple[str, ...], arguments: tuple[str, ...], *, loaded: bool
-) -> bytes:
-    """The command in Redis's protocol. Unless the script is `loaded`, it carries the source."""
-    count = 3 + len(_COMMON_KEYS) + len(keys) + len(arguments)
-    head = _cached_head if len(keys) < 64 else _head
-    return b"*%d\r\n%b%b" % (count, head(script, root, keys, loaded), _pack(arguments))
-
-
-def plain_command(*words: str) -> bytes:
-    return b"*%d\r\n%b" % (len(words), _pack(words))
-
-
-def _head(script: str, root: str, keys: tuple[str, ...], loaded: bool) -> bytes:
-    prefix = key_prefix(root)
-    names = [prefix + key for key in _COMMON_KEYS + keys]
-    run = ("EVALSHA", _digest_of(script)) if loaded else ("EVAL", source_of(script))
-    return _pack((*run, str(len(names)), *names))
-
-
-# Calls repeat the same twenty keys for an hour, and packing them would cost more than the script.
-_cached_head = lru_cache(maxsize=256)(_head)
+def run_script(
+    script: str, root: str, keys: Sequence[str], arguments: Sequence[str], client: Client
+) -> Any:
+    names = [key_prefix(root) + key for key in (*_COMMON_KEYS, *keys)]
+    try:
+        return client.evalsha(_digest_of(script), len(names), *names, *arguments)
+    except NoScriptError:
+        return client.eval(source_of(script), len(names), *names, *arguments)
 
 
 @cache
 def _digest_of(script: str) -> str:
     return sha1(source_of(script).encode(), usedforsecurity=False).hexdigest()
-
-
-def _pack(words: Iterable[str]) -> bytes:
-    return b"".join([b"$%d\r\n%b\r\n" % (len(data), data) for data in map(str.encode, words)])

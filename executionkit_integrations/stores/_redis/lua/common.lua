@@ -8,7 +8,7 @@ local call = redis.call
 
 local format = redis.pcall('GET', FORMAT)
 if format ~= VERSION and (format or call('EXISTS', unpack(KEYS)) > 0) then
-  return redis.error_reply('FORMAT ' .. (type(format) == 'string' and tonumber(format) or 'foreign'))
+  return {'format', type(format) == 'string' and tonumber(format) and format or 'foreign'}
 end
 
 local function mark_format()

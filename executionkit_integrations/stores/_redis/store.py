@@ -1,20 +1,20 @@
 """The store for many machines. Each write is one script from lua/, in one round trip."""
 
-import pickle
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 from urllib.parse import quote, unquote
 from weakref import WeakKeyDictionary
 
-from .._values.errors import StoreUnavailableError
-from .._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
-from .._values.usage import Tally
-from ._base import Account, Balance, Entry, Hold, Label, Limit, OpenHold, Row
-from ._expiry import Span, drop_time
-from ._records import (
+from ..._values.errors import StoreUnavailableError
+from ..._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
+from ..._values.usage import Tally
+from .._base import Account, Balance, Entry, Hold, Label, Limit, OpenHold, Row
+from .._expiry import Span, drop_time
+from .._records import (
+    FORMAT_VERSION,
     LIMB,
     Overdue,
     decode_hold,
@@ -26,9 +26,9 @@ from ._records import (
     split,
     to_json,
 )
-from ._redis_link import Link
-from ._redis_scripts import PREFIX, key_prefix
-from ._redis_settings import Settings, from_client, from_url
+from .link import Link
+from .scripts import PREFIX, key_prefix, run_script
+from .target import Target, from_client, from_url
 
 # Redis runs one script at a time, so listings and resets go in pages.
 _PAGE = 1000
@@ -43,11 +43,12 @@ _TALLY = struct.Struct("<13d")
 class RedisStore:
     """Keeps the `Store` contract in Redis."""
 
-    def __init__(self, settings: Settings, timeout: float, read_only: bool) -> None:
-        self.identity = settings.identity
-        self._link = Link(settings, timeout)
+    def __init__(self, target: Target, timeout: float, read_only: bool) -> None:
+        self._link = Link(target, timeout)
+        self.identity = self._link.identity
+        self.target = target
         self._read_only = read_only
-        self._signature = (settings, timeout, read_only)
+        self._signature = (target, timeout, read_only)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RedisStore) and self._signature == other._signature
@@ -56,8 +57,7 @@ class RedisStore:
         return hash(self.identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        link = self._link
-        return _unpickle, (pickle.dumps(link.settings), link.timeout, self._read_only)
+        return open_redis, self._signature
 
     def reserve(
         self, root: str, hold: Hold, limits: Sequence[Limit], lease: float
@@ -81,7 +81,6 @@ class RedisStore:
     def settle(
         self, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
     ) -> list[int]:
-        deadline = self._link.deadline()
         keys, booking = _encode_entry(entry) if entry else ((), False)
         estimate: object = False
         budgets = [budget for budget, _ in watch]
@@ -92,7 +91,6 @@ class RedisStore:
                 _BOOKING_KEYS + keys + _totals_keys(watch),
                 hold_id,
                 to_json((booking, estimate, budgets)),
-                deadline=deadline,
             )
             if isinstance(reply, bytes):
                 break
@@ -100,7 +98,7 @@ class RedisStore:
                 more_keys, estimate = _encode_entry(decode_hold(reply[1]).estimate)
                 keys += more_keys
             elif entry:
-                self._drop(root, reply[1], entry.slot, deadline)
+                self._drop(root, reply[1], entry.slot)
                 reply = reply[2]
                 break
         return [int(high) * LIMB + int(low) for high, low in _MONEY.iter_unpack(reply)]
@@ -156,7 +154,7 @@ class RedisStore:
 
     def reset(self, root: str, budget: str, slot: Slot, per: Per | None) -> None:
         span = Span(slot, per)
-        self._lapse(root, self._survey(root)[0], self._link.deadline())
+        self._lapse(root, self._survey(root)[0])
         _, days, periods = self._survey(root)
         days = [day for day in {*days, slot.day} if span.first_day <= day <= span.last_day]
         periods = list({*periods, *slot.periods})
@@ -175,33 +173,33 @@ class RedisStore:
         self._link.close()
 
     def _read(self, script: str, root: str, keys: tuple[str, ...], *arguments: str) -> Any:
-        return self._link.script(script, root, keys, *arguments, deadline=self._link.deadline())
+        reply = self._link.run(partial(run_script, script, root, keys, arguments))
+        if isinstance(reply, list) and reply[:1] == [b"format"]:
+            raise self._link.unavailable(_format_problem(reply[1].decode(), root))
+        return reply
 
-    def _write(
-        self, script: str, root: str, keys: tuple[str, ...], *arguments: str, deadline: float = 0
-    ) -> Any:
+    def _write(self, script: str, root: str, keys: tuple[str, ...], *arguments: str) -> Any:
         if self._read_only:
             raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
-        deadline = deadline or self._link.deadline()
         while True:
-            reply = self._link.script(script, root, keys, *arguments, deadline=deadline)
+            reply = self._read(script, root, keys, *arguments)
             if not isinstance(reply, list) or reply[0] != b"overdue":
                 return reply
-            self._lapse(root, set(reply[1]), deadline)
+            self._lapse(root, set(reply[1]))
 
-    def _lapse(self, root: str, records: set[bytes], deadline: float) -> None:
+    def _lapse(self, root: str, records: set[bytes]) -> None:
         for record in records:
             hold = decode_hold(record)
             keys, estimate = _encode_entry(hold.estimate)
             keys = (*_BOOKING_KEYS, *keys, "lapsed-order")
             arguments = (hold.id, record.decode(), to_json(estimate))
-            self._write("lapse", root, keys, *arguments, deadline=deadline)
+            self._write("lapse", root, keys, *arguments)
 
-    def _drop(self, root: str, old_keys: list[bytes], now: Slot, deadline: float) -> None:
+    def _drop(self, root: str, old_keys: list[bytes], now: Slot) -> None:
         keys = ("expiry", *(key.decode().removeprefix(key_prefix(root)) for key in old_keys))
         # The settle has landed, and a later one will find these keys again.
         with suppress(StoreUnavailableError):
-            self._write("drop", root, keys, str(now.hour), deadline=deadline)
+            self._write("drop", root, keys, str(now.hour))
 
     def _survey(self, root: str) -> tuple[set[bytes], list[str], list[str]]:
         """The overdue holds, the days that have rows, and the periods that have totals."""
@@ -229,14 +227,8 @@ class RedisStore:
             first = f"({page[0][-1].decode()}"
 
     def _roots(self) -> Iterator[str]:
-        match = ("MATCH", f"{PREFIX}{{*}}:format", "COUNT", str(_PAGE))
-        for node in self._link.primaries():
-            cursor = None
-            while cursor != b"0":
-                start = cursor.decode() if cursor else "0"
-                cursor, keys = self._link.command("SCAN", start, *match, node=node)
-                for key in keys:
-                    yield key.decode().partition("{")[2].partition("}")[0]
+        for key in self._link.scan(f"{PREFIX}{{*}}:format"):
+            yield key.decode().partition("{")[2].partition("}")[0]
 
 
 _by_client: WeakKeyDictionary[Any, dict[tuple[float, bool], RedisStore]] = WeakKeyDictionary()
@@ -246,6 +238,8 @@ def open_redis(target: object, timeout: float, read_only: bool) -> RedisStore:
     """Trackers that are made for each request share their connections."""
     if isinstance(target, str):
         return _open_url(target, timeout, read_only)
+    if isinstance(target, dict):
+        return RedisStore(cast(Target, target), timeout, read_only)
     stores = _by_client.get(target, {})
     if (timeout, read_only) not in stores:
         stores[timeout, read_only] = RedisStore(from_client(target), timeout, read_only)
@@ -258,9 +252,17 @@ def _open_url(url: str, timeout: float, read_only: bool) -> RedisStore:
     return RedisStore(from_url(url), timeout, read_only)
 
 
-@lru_cache(maxsize=16)
-def _unpickle(settings: bytes, timeout: float, read_only: bool) -> RedisStore:
-    return RedisStore(pickle.loads(settings), timeout, read_only)
+def _format_problem(found: str, root: str) -> str:
+    keys = f"{key_prefix(root)}*"
+    if found.isdigit() and int(found) > FORMAT_VERSION:
+        return (
+            f"the keys {keys} have format {found}, which is newer than format {FORMAT_VERSION}, "
+            "which this release reads. They were left untouched. Upgrade executionkit-integrations"
+        )
+    return (
+        f"the keys {keys} are not a budget store, or some were evicted. They were left untouched. "
+        "Use another database or budget name, or delete them"
+    )
 
 
 def _encode_entry(entry: Entry) -> tuple[tuple[str, ...], tuple[Any, ...]]:

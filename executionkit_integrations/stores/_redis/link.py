@@ -1,0 +1,246 @@
+"""Commands to Redis that end within the store's timeout.
+
+redis-py connects, and follows clusters and Sentinels. It times each step apart, and cannot time a
+name lookup or a credential provider at all. So a command runs in a thread, and its caller waits
+only until the deadline.
+"""
+
+import os
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+import redis
+from redis import exceptions
+
+from ..._values.errors import StoreUnavailableError
+from .._threads import start_daemon
+from .target import MAX_CONNECTIONS, Client, Target, identity_of, make_client, passwords_of
+
+T = TypeVar("T")
+
+_RESENDS = 2
+_PAUSE_SECONDS = 0.02
+# Load balancers and NATs drop idle connections in silence, and using one costs a whole timeout.
+_IDLE_SECONDS = 60.0
+
+# redis-py raises these in place of an error that starts with its code.
+_CODES = {
+    exceptions.MovedError: "MOVED",
+    exceptions.AskError: "ASK",
+    exceptions.TryAgainError: "TRYAGAIN",
+    exceptions.ClusterError: "TRYAGAIN",  # What its cluster client makes of many TRYAGAINs.
+    exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.SlotNotCoveredError: "CLUSTERDOWN",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.ReadOnlyError: "READONLY",
+    exceptions.BusyLoadingError: "LOADING",
+    exceptions.OutOfMemoryError: "OOM",
+}
+# Before Redis 7, a script wraps the error of a command that it calls.
+_WRAPPED_CODE = re.compile(r"Error running script .*: -([A-Z]+) ")
+
+
+class Link:
+    """One Redis, cluster or Sentinel service, for any number of threads."""
+
+    def __init__(self, target: Target, timeout: float) -> None:
+        self.identity = identity_of(target)
+        self._target = target
+        self._timeout = timeout
+        self._by_process: dict[int, _Connections] = {}
+
+    def run(self, command: Callable[[Client], T]) -> T:
+        """Run a command that is safe to send twice, or raise StoreUnavailableError."""
+        try:
+            return self._connections().run(command, time.monotonic() + self._timeout)
+        except _FailedError as failure:
+            cause = failure.cause
+        except TimeoutError:
+            cause = TimeoutError()
+        # This is outside the handlers so that an error with a password is not kept as the context.
+        raise self._explain(cause)
+
+    def scan(self, pattern: str) -> list[bytes]:
+        """The keys that match, on every node."""
+        if self.run(_is_cluster_node):
+            self._connections().use_cluster()
+        keys: list[bytes] = []
+        for node in self.run(_primaries):
+            cursor = None
+            while cursor != 0:
+                cursor, page = self.run(partial(_scan_page, node, cursor or 0, pattern))
+                keys += page
+        return keys
+
+    def close(self) -> None:
+        self._connections().drop_idle()
+
+    def unavailable(self, reason: str) -> StoreUnavailableError:
+        return StoreUnavailableError(f"The store {self.identity} cannot be used: {reason}.")
+
+    def _connections(self) -> "_Connections":
+        # A forked child shares the parent's sockets, and may have copied a lock while it was held.
+        process = os.getpid()
+        if process not in self._by_process:
+            self._by_process.setdefault(process, _Connections(self._target, self._timeout))
+        return self._by_process[process]
+
+    def _explain(self, cause: Exception) -> StoreUnavailableError:
+        reason = str(cause).rstrip(".") or type(cause).__name__
+        texts = _texts_of(cause)
+        is_secret = any(password in texts for password in passwords_of(self._target))
+        if _code_of(cause) == "OOM":
+            reason = "it is out of memory. Raise its maxmemory"
+        elif isinstance(cause, redis.TimeoutError | TimeoutError):
+            reason = f"it did not answer in {self._timeout:g} s. Check it, or raise store_timeout"
+        elif isinstance(cause, redis.sentinel.MasterNotFoundError):
+            # redis-py's message shows each Sentinel's settings.
+            reason, is_secret = "no Sentinel answered with its primary", True
+        elif "args beginning with" in texts:
+            # A server that does not know a command quotes it, and the command may be AUTH.
+            reason, is_secret = reason.partition(", with args")[0], True
+        elif is_secret:
+            reason = type(cause).__name__
+        error = self.unavailable(reason)
+        if not is_secret:
+            error.__cause__ = cause
+        return error
+
+
+class _FailedError(Exception):
+    """Carries a command's error to its caller, apart from those of the caller's signal handlers."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
+class _Connections:
+    """The client of one process."""
+
+    def __init__(self, target: Target, timeout: float) -> None:
+        self._target = target
+        self._timeout = timeout
+        self._client: Client | None = None
+        self._making_client = threading.RLock()
+        self._dropped_at = time.monotonic()
+        # Unlike a semaphore, this is safe in a finalizer, which may settle an abandoned stream.
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(MAX_CONNECTIONS):
+            self._permits.put(None)
+
+    def run(self, command: Callable[[Client], T], deadline: float) -> T:
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            # This thread takes the permit, so that interrupting the caller cannot lose it.
+            try:
+                self._permits.get(timeout=_left_until(deadline))
+            except queue.Empty:
+                return
+            try:
+                outcome.set_result(self._send(command, deadline))
+            except Exception as error:
+                outcome.set_exception(_FailedError(error))
+            finally:
+                self._permits.put(None)
+
+        if not start_daemon("cost-redis", work):
+            work()
+        return outcome.result(_left_until(deadline))
+
+    def use_cluster(self) -> None:
+        """A URL or a plain client may name one node of a cluster."""
+        if "cluster" not in self._target:
+            self.drop_idle()
+            self._target = {**self._target, "cluster": {}}
+
+    def drop_idle(self) -> None:
+        self._dropped_at = time.monotonic()
+        for node in _nodes_of(self._client):
+            node.connection_pool.disconnect(inuse_connections=False)
+
+    def _send(self, command: Callable[[Client], T], deadline: float) -> T:
+        if time.monotonic() - self._dropped_at >= _IDLE_SECONDS:
+            self.drop_idle()
+        resends = 0
+        while True:
+            try:
+                return command(self._current_client())
+            except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
+                code = _code_of(error)
+                if code in ("TRYAGAIN", "LOADING", "BUSY"):
+                    time.sleep(_PAUSE_SECONDS)
+                elif resends == _RESENDS:
+                    raise
+                elif code in ("MOVED", "ASK"):
+                    self.use_cluster()
+                    resends += 1
+                elif _is_lost(error) or code in ("CLUSTERDOWN", "MASTERDOWN", "READONLY"):
+                    # The other connections may be stale too, or lead to a demoted primary.
+                    self.drop_idle()
+                    resends += 1
+                else:
+                    raise
+                if time.monotonic() >= deadline:
+                    raise
+
+    def _current_client(self) -> Client:
+        with self._making_client:
+            is_cluster = isinstance(self._client, redis.RedisCluster)
+            if self._client is None or is_cluster != ("cluster" in self._target):
+                self._client = make_client(self._target, self._timeout)
+            return self._client
+
+
+def _nodes_of(client: Client | None) -> list[redis.Redis]:
+    if isinstance(client, redis.RedisCluster):
+        return [node.redis_connection for node in client.get_nodes() if node.redis_connection]
+    return [client] if client else []
+
+
+def _is_cluster_node(client: Client) -> bool:
+    return isinstance(client, redis.RedisCluster) or bool(
+        client.info("cluster").get("cluster_enabled")
+    )
+
+
+def _primaries(client: Client) -> list[redis.Redis]:
+    if isinstance(client, redis.RedisCluster):
+        client.nodes_manager.initialize()
+        return [client.get_redis_connection(node) for node in client.get_primaries()]
+    return [client]
+
+
+def _scan_page(node: redis.Redis, cursor: int, pattern: str, _: Client) -> tuple[int, list[bytes]]:
+    return node.scan(cursor, match=pattern, count=1000)
+
+
+def _left_until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0)
+
+
+def _code_of(error: Exception) -> str:
+    wrapped = _WRAPPED_CODE.match(str(error))
+    if wrapped:
+        return wrapped[1]
+    return _CODES.get(type(error)) or str(error).partition(" ")[0]
+
+
+def _is_lost(error: Exception) -> bool:
+    """Whether another connection, or another node, might do better."""
+    if isinstance(error, redis.AuthenticationError):
+        return False
+    return isinstance(error, redis.ConnectionError | redis.TimeoutError | OSError)
+
+
+def _texts_of(error: BaseException | None) -> str:
+    """The message of an error and those of the errors behind it."""
+    if error is None:
+        return ""
+    return f"{error} {_texts_of(error.__cause__ or error.__context__)}"
