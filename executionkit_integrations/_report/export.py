@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-import unicodedata
+import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -11,6 +11,11 @@ from typing import Any
 from .._values.money import to_decimal
 from .._values.usage import Tally
 from .table import visible
+
+# A formula begins with one of these signs, or with its full-width or small form.
+_SIGNS = r"=+\-@\uff1d\uff0b\uff0d\uff20\ufe66\ufe62\ufe63\ufe6b\u207a\u207c\u208a\u208c"
+# Any character may be a separator, except those that ordinary names and paths are made of.
+_FORMULA_START = re.compile(rf"(?<![\w./'{_SIGNS}])(?=[{_SIGNS}])")
 
 
 def figures_of(tally: Tally) -> dict[str, Any]:
@@ -20,9 +25,14 @@ def figures_of(tally: Tally) -> dict[str, Any]:
 
 def as_csv(fields: Sequence[str], rows: Iterable[dict[str, Any]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(fields)
-    writer.writerows([_csv_cell(row[field]) for field in fields] for row in rows)
+    plain = csv.writer(text, lineterminator="\n")
+    quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    plain.writerow(fields)
+    for row in rows:
+        cells = [_csv_cell(row[field]) for field in fields]
+        # A reader that splits at spaces would otherwise part such a name from its apostrophe.
+        writer = quoted if any(cell.startswith("' ") for cell in cells) else plain
+        writer.writerow(cells)
     return text.getvalue()
 
 
@@ -32,15 +42,23 @@ def as_json(rows: Iterable[dict[str, Any]]) -> str:
     return "[" + ",".join(f"\n  {encode(row)}" for row in rows) + "\n]"
 
 
-def _csv_cell(value: object) -> object:
+def _csv_cell(value: object) -> str:
     if isinstance(value, Decimal):
         return _digits(value)
-    if not isinstance(value, str):
-        return value
-    text = visible(value)
-    # Spreadsheets run a cell that starts with one of these, or with its full-width form.
-    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula else text
+    if isinstance(value, str):
+        return _without_formulas(visible(value))
+    return "" if value is None else str(value)
+
+
+def _without_formulas(name: str) -> str:
+    """Put an apostrophe wherever a spreadsheet could begin a cell with a formula.
+
+    The spreadsheet chooses the separator, so a cell can also begin in the middle of a name.
+    """
+    marked = _FORMULA_START.sub("'", name)
+    if name.lstrip().startswith("'"):
+        return marked
+    return re.sub("^( +)'", r"'\1", marked)  # The apostrophe goes before leading spaces.
 
 
 def _digits(amount: Decimal) -> str:

@@ -97,6 +97,24 @@ def test_a_name_is_no_formula_in_csv(name):
     assert row["step"] == f"'{name}"
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|", " ", ":", "~", "^", "\uff1b"])
+@pytest.mark.parametrize("formula", ["=1+1", "-1+1", "+A1", "@SUM(A1)", " =1", '"=1"', "\uff1d1"])
+def test_a_name_is_no_formula_whatever_the_readers_separator(separator, formula):
+    tracker = CostTracker()
+    for name in (f"y{separator}{formula}{separator}", separator + formula, formula):
+        tracker.child(name).charge(1, step=name)
+    for by in ("step", ["step", "budget"], ["budget", "model"]):
+        rows = csv.reader(io.StringIO(tracker.report(by).to_csv()), delimiter=separator)
+        starts = {cell.lstrip()[:1] for row in rows for cell in row}
+        assert not starts & set("=+-@\uff1d")
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "ann@example.com", "c++", "chat/-100", "a=b", " 'x"])
+def test_ordinary_names_are_exported_as_they_are(name):
+    [row] = csv.DictReader(io.StringIO(report_of({name: 1}).to_csv()))
+    assert row["step"] == name
+
+
 def test_csv_spells_out_control_characters_and_json_keeps_them():
     name = '\t=1,"x"\r\n\x1b\ud800'
     report = report_of({name: 1}, "budget")
