@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any, Protocol, Union
 
 from .._values.errors import CostWarning
 from .._values.money import EXACT, Amount, parse_amount
@@ -61,7 +61,7 @@ class Rates:
     per_request: Amount | None = None
     per_search: Amount | None = None
     long_context: Mapping[int, "Rates"] = field(default_factory=dict, hash=False)
-    service_tiers: Mapping[str, "Rates | Amount"] = field(default_factory=dict, hash=False)
+    service_tiers: Mapping[str, Union["Rates", Amount]] = field(default_factory=dict, hash=False)
     stated_cost: bool = False
 
     def __post_init__(self) -> None:
@@ -122,6 +122,9 @@ def estimate_cost(usage: TokenCounts, *, input_rate: Amount, output_rate: Amount
 
 class _Checked(Decimal):
     """A rate that has been warned about, if at all, under the name that the user gave it."""
+
+    def __reduce__(self) -> tuple[type[Decimal], tuple[str]]:
+        return Decimal, (str(self),)  # A pickle names no private class.
 
 
 def parse_token_rate(value: object, argument: str) -> Decimal:

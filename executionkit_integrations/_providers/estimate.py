@@ -1,8 +1,10 @@
 """Sizes of requests and replies, with no tokenizer to download."""
 
 import json
+import math
 import string
 from collections.abc import Callable, Mapping, Sized
+from fractions import Fraction
 from typing import Any
 
 Tokenizer = Callable[[str], int | Sized]
@@ -17,6 +19,7 @@ _MEDIA_TYPES = {
     **dict.fromkeys(("file", "input_file", "document", "media", "video", "video_url"), _FILE),
     **dict.fromkeys(("audio", "input_audio", "audio_url"), _FILE),
 }
+_GEMINI_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
 
 _JSON_BYTES_PER_MESSAGE = 32
 _TOKENS_PER_MESSAGE = 4
@@ -29,12 +32,9 @@ _ASCII = bytes(range(128))
 
 
 def count_tokens(text: str, tokenizer: Tokenizer | None) -> int:
-    if tokenizer and text:
-        try:
-            tokens = tokenizer(text)
-            return tokens if isinstance(tokens, int) else len(tokens)
-        except Exception:
-            pass  # tiktoken, for one, refuses some text; an estimate must not break the call.
+    counted = _tokenize(text, tokenizer)
+    if counted is not None:
+        return counted
     data = text.encode(errors="replace")
     rest = data.translate(None, _LETTERS)
     letters = len(data) - len(rest)
@@ -45,10 +45,23 @@ def count_tokens(text: str, tokenizer: Tokenizer | None) -> int:
     return round(letters / 4.3 + digits / 2 + marks * 0.7 + other_scripts / 3 + 0.49)
 
 
+def _tokenize(text: str, tokenizer: Tokenizer | None) -> int | None:
+    """The tokenizer's count. None if there is no tokenizer, or it fails."""
+    if not tokenizer or not text:
+        return None
+    try:
+        tokens = tokenizer(text)
+        count = tokens if isinstance(tokens, int) else len(tokens)
+    except Exception:
+        return None  # tiktoken, for one, refuses some text; an estimate must not break the call.
+    return count if count >= 0 else None
+
+
 class Content:
     """The text and media of a request or a reply. It stays in memory, for one call."""
 
     media: tuple[tuple[int, int], ...] = ()
+    counted_tokens = 0
     caches_for_an_hour = False
 
     def __init__(self, texts: list[str] | None = None, messages: int = 0) -> None:
@@ -59,6 +72,8 @@ class Content:
         """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""
         if isinstance(value, str):
             self.texts.append(value)
+        elif isinstance(value, list) and value and all(type(item) is int for item in value):
+            self.counted_tokens += len(value)  # OpenAI's APIs take a text as its tokens too.
         elif isinstance(value, list | tuple):
             for item in value:
                 self.add(item)
@@ -68,6 +83,15 @@ class Content:
             self.add_media("file")
         elif value is not None:
             self.add_schema(value)
+
+    def add_message(self, message: Mapping[str, Any]) -> None:
+        """Add one message of a wire body, without the framing that `messages` stands for."""
+        if "type" in message:
+            self.add(message)
+            return
+        for key, value in message.items():
+            if key != "role":
+                self.add({key: value} if key == "images" else value)
 
     def add_schema(self, value: Any) -> None:
         """Add what is sent as JSON and holds no media, such as tools and their arguments."""
@@ -85,19 +109,25 @@ class Content:
         if isinstance(control, Mapping) and control.get("ttl") == "1h":
             self.caches_for_an_hour = True
 
-    def most_tokens(self) -> int:
-        """No text takes more tokens than it has bytes."""
-        text = "".join(self.texts)
-        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-        if self.media:
-            size += sum(worst for _, worst in self.media)
-        return size + self.messages * _JSON_BYTES_PER_MESSAGE
+    def most_tokens(self, tokenizer: Tokenizer | None = None, margin: float | None = None) -> int:
+        """The most input that this can be billed as.
+
+        No text takes more tokens than it has bytes. With a margin, the user vouches that none
+        takes more than the tokenizer's count times `1 + margin`.
+        """
+        media = sum(worst for _, worst in self.media) + self.counted_tokens
+        counted = None if margin is None else _tokenize(" ".join(self.texts), tokenizer)
+        if margin is None or counted is None:
+            size = len("".join(self.texts).encode(errors="replace"))
+            return size + self.messages * _JSON_BYTES_PER_MESSAGE + media
+        counted += self.messages * _TOKENS_PER_MESSAGE
+        return math.ceil(counted * (1 + Fraction(str(margin)))) + media
 
     def likely_tokens(self, tokenizer: Tokenizer | None) -> int:
         tokens = count_tokens(" ".join(self.texts), tokenizer)
         if self.messages:
             tokens += self.messages * _TOKENS_PER_MESSAGE + _TOKENS_PER_REQUEST
-        return tokens + sum(expected for expected, _ in self.media)
+        return tokens + self.counted_tokens + sum(expected for expected, _ in self.media)
 
     def _add_block(self, block: Mapping[Any, Any]) -> None:
         self.note_caching(block)
@@ -106,7 +136,7 @@ class Content:
             # Bedrock and Gemini name a block by its key.
             keys = ("image", "image_url", "document", "video", "audio")
             kind = next((key for key in keys if isinstance(block.get(key), Mapping)), "")
-            kind = "media" if "inline_data" in block or "file_data" in block else kind
+            kind = "media" if any(block.get(key) for key in _GEMINI_MEDIA) else kind
         source = block.get("source", block)
         is_text = isinstance(source, Mapping) and (
             source.get("type") in ("text", "content") or source.get("source_type") == "text"
@@ -117,7 +147,9 @@ class Content:
             self.add_schema(block)
         else:
             for key, value in block.items():
-                if key not in ("type", "index", "id", "cache_control"):
+                if key == "images" and isinstance(value, list):  # Ollama's and Cohere's.
+                    self.media += (_IMAGE,) * len(value)
+                elif key not in ("type", "index", "id", "cache_control"):
                     if not kind:
                         self.texts.append(str(key))
                     self.add(value)

@@ -3,11 +3,13 @@
 Errors are known by their classes' names, so that no client library is imported.
 """
 
+import json
 from collections.abc import Iterator
+from http import HTTPStatus
 from traceback import walk_tb
 
 from .._values.errors import BudgetError
-from .shapes import part
+from .fields import part, text_at
 
 _NEVER_SENT = {
     "ConnectError",
@@ -45,11 +47,32 @@ def was_billed(error: BaseException) -> bool | None:
     chain = list(_causes(error))
     for cause in chain:
         if status := _http_status(cause):
-            return status < 300
+            return status_was_billed(status, part(cause, "body"))
     names = {name for cause in chain for name in _class_names(cause)}
     if names & _NEVER_SENT:
         return False
     return True if names & _CUT_OR_UNREADABLE else None
+
+
+def status_was_billed(status: int, body: object = None) -> bool:
+    """Whether a reply with this HTTP status was billed. `body` is its bytes, or their JSON."""
+    if status < 300 or status == HTTPStatus.REQUEST_TIMEOUT:
+        return True
+    if status != HTTPStatus.BAD_REQUEST:
+        return False
+    if isinstance(body, bytes | str):
+        try:
+            body = json.loads(body)
+        except (ValueError, RecursionError):
+            return False
+    # Azure bills the prompt that its content filter rejects.
+    return text_at(body, "error.code", "code") == "content_filter"
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether the client gave up waiting for a request that it had sent."""
+    names = (name for cause in _causes(error) for name in _class_names(cause))
+    return any("Timeout" in name for name in names) and was_billed(error) is not False
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

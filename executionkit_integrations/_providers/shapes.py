@@ -1,267 +1,167 @@
-"""How each provider reports usage. A new shape is one row of SHAPES.
-
-A path is names joined by dots, read from dicts and objects alike. `a|b` is the first that is
-there, `a+b` is their sum, and `list[key=value]` picks the items of a list, whose counts are summed.
-"""
+"""From a provider's usage object to counts that have been checked against each other."""
 
 import math
-import re
-from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
 
-from .._values.usage import CallUsage
+from .._values.money import LARGEST_AMOUNT
+from .._values.usage import CallUsage, Reply
+from .fields import flatten, given_fields, text_at
+from .fields import part as part
+from .usage_shapes import HARMLESS, SHAPES, STANDARD_TIERS, STATED_COSTS, TIER_PREFIX, TIERS, Shape
 
-
-class Shape(NamedTuple):
-    """Paths into a provider's usage object. The fields after `total` are `CallUsage`'s."""
-
-    name: str
-    marker: str  # What an object of this shape has, and none further down the table.
-    total: str = ""  # Input plus output, where that shows output that is counted nowhere else.
-    input_tokens: str = ""
-    output_tokens: str = ""
-    cache_read_tokens: str = ""
-    cache_write_tokens: str = ""
-    reasoning_tokens: str = ""
-    cache_write_1h_tokens: str = ""
-    audio_input_tokens: str = ""
-    audio_output_tokens: str = ""
-    image_output_tokens: str = ""
-    searches: str = ""
-
-
-def _with_iterations(count: str) -> str:
-    # Anthropic's top-level counts leave out the compaction and advisor passes.
-    passes = (f"iterations[type={kind}].{count}" for kind in ("compaction", "advisor_message"))
-    return "+".join((count, *passes))
-
-
-SHAPES = (
-    Shape(
-        "OpenAI chat and completions, and their look-alikes",
-        marker="prompt_tokens",
-        total="total_tokens",
-        input_tokens="prompt_tokens",
-        output_tokens="completion_tokens",
-        cache_read_tokens="prompt_tokens_details.cached_tokens|prompt_cache_hit_tokens"
-        "|num_cached_tokens|cached_tokens",
-        cache_write_tokens="prompt_tokens_details.cache_write_tokens",
-        reasoning_tokens="completion_tokens_details.reasoning_tokens",
-        audio_input_tokens="prompt_tokens_details.audio_tokens",
-        audio_output_tokens="completion_tokens_details.audio_tokens",
-        image_output_tokens="completion_tokens_details.image_tokens",
-        searches="server_tool_use.web_search_requests",
-    ),
-    Shape(
-        "LangChain's usage_metadata, whose keys gain a prefix on OpenAI's service tiers",
-        marker="input_token_details|output_token_details",
-        total="total_tokens",
-        input_tokens="input_tokens",
-        output_tokens="output_tokens",
-        cache_read_tokens="input_token_details.cache_read|input_token_details.priority_cache_read"
-        "|input_token_details.flex_cache_read",
-        cache_write_tokens="input_token_details.cache_creation"
-        "|input_token_details.priority_cache_creation|input_token_details.flex_cache_creation"
-        "|input_token_details.ephemeral_5m_input_tokens"
-        "+input_token_details.ephemeral_1h_input_tokens",
-        cache_write_1h_tokens="input_token_details.ephemeral_1h_input_tokens",
-        reasoning_tokens="output_token_details.reasoning|output_token_details.priority_reasoning"
-        "|output_token_details.flex_reasoning",
-        audio_input_tokens="input_token_details.audio",
-        audio_output_tokens="output_token_details.audio",
-    ),
-    Shape(
-        "OpenAI Responses",
-        marker="input_tokens_details",
-        total="total_tokens",
-        input_tokens="input_tokens",
-        output_tokens="output_tokens",
-        cache_read_tokens="input_tokens_details.cached_tokens",
-        cache_write_tokens="input_tokens_details.cache_write_tokens",
-        reasoning_tokens="output_tokens_details.reasoning_tokens",
-    ),
-    Shape(
-        "Anthropic, whose input leaves out the cache",
-        marker="cache_read_input_tokens|cache_creation_input_tokens|server_tool_use|iterations",
-        input_tokens="+".join(
-            map(
-                _with_iterations,
-                ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
-            )
-        ),
-        output_tokens=_with_iterations("output_tokens"),
-        cache_read_tokens=_with_iterations("cache_read_input_tokens"),
-        cache_write_tokens=_with_iterations("cache_creation_input_tokens"),
-        cache_write_1h_tokens=_with_iterations("cache_creation.ephemeral_1h_input_tokens"),
-        reasoning_tokens="output_tokens_details.thinking_tokens",
-        searches="server_tool_use.web_search_requests",
-    ),
-    Shape(
-        "Input and output alone",
-        marker="output_tokens|input_tokens",
-        total="total_tokens",
-        input_tokens="input_tokens",
-        output_tokens="output_tokens",
-    ),
-    Shape(
-        "Gemini, whose output leaves out the thoughts",
-        marker="prompt_token_count",
-        input_tokens="prompt_token_count+tool_use_prompt_token_count",
-        output_tokens="candidates_token_count+thoughts_token_count",
-        cache_read_tokens="cached_content_token_count",
-        reasoning_tokens="thoughts_token_count",
-        audio_input_tokens="prompt_tokens_details[modality=AUDIO].token_count",
-        audio_output_tokens="candidates_tokens_details[modality=AUDIO].token_count",
-        image_output_tokens="candidates_tokens_details[modality=IMAGE].token_count",
-    ),
-    Shape(
-        "Bedrock Converse, whose input leaves out the cache",
-        marker="inputTokens",
-        input_tokens="inputTokens+cacheReadInputTokens+cacheWriteInputTokens",
-        output_tokens="outputTokens",
-        cache_read_tokens="cacheReadInputTokens",
-        cache_write_tokens="cacheWriteInputTokens",
-        cache_write_1h_tokens="cacheDetails[ttl=1h].inputTokens",
-    ),
-    Shape(
-        "Ollama",
-        marker="eval_count",
-        input_tokens="prompt_eval_count",
-        output_tokens="eval_count",
-    ),
-)
-
-_STANDARD_TIERS = {"default", "standard", "auto", "on_demand", "global", "not_available"}
-_EXTRAS = frozenset(("service_tier", "speed", "inference_geo", "cost", "cost_in_usd_ticks"))
 _LARGEST_COUNT = 10**12
-_XAI_TICKS = -10
+_XAI_TICKS_IN_A_DOLLAR = 10**10
+_MOST_UNKNOWN_FIELDS = 16
 
-
-def part(source: Any, name: str) -> Any:
-    """A dict's item or an object's attribute; None if it has none."""
-    if type(source) is dict or isinstance(source, Mapping):
-        return source.get(name)
-    return getattr(source, name, None)
+_UNREADABLE = "its usage has a count that is not a whole number of tokens."
+_DO_NOT_ADD_UP = "the counts in its usage do not add up."
 
 
 def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | None:
-    """Read a provider's usage object. None if it has no shape that we know, or makes no sense.
+    """All the counts of a usage object. None if it has no shape that we know, or makes no sense.
 
     Args:
         tier: The service tier, where the reply names it outside its usage.
         searches: The web searches, where the reply counts them outside its usage.
     """
-    if not usage:
+    return read_counts(usage, [tier], searches).total_usage
+
+
+def read_counts(usage: Any, tiers: Iterable[Any] = (), searches: int = 0) -> Reply:
+    """As `read_usage`, with the passes kept apart, and with what is in doubt."""
+    fields = given_fields(usage)
+    iterations = fields.pop("iterations", None)
+    flat = flatten(fields)
+    shape = _shape_of(fields)
+    if shape is None:
+        return Reply(unknown_fields=unknown_fields(flat))
+    try:
+        counts = {name: _evaluate(formula, flat) for name, formula in shape.counts.items()}
+        counted, adds_up = _reconcile(CallUsage()._replace(**counts), _evaluate(shape.total, flat))
+    except (ValueError, OverflowError):
+        return Reply(doubt=_UNREADABLE)
+    counted = counted._replace(
+        searches=counted.searches or searches,
+        service_tiers=_tier_names([*tiers, *map(flat.get, TIERS)]),
+        stated_cost=_stated_cost(flat),
+    )
+    unknown = unknown_fields({path: flat[path] for path in flat.keys() - shape.known_paths})
+    if not (counted.input_tokens or counted.output_tokens or counted.searches):
+        return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
+    reply = Reply(counted, doubt="" if adds_up else _DO_NOT_ADD_UP, unknown_fields=unknown)
+    for each in _passes_left_out(iterations, counted.service_tiers):
+        reply = reply.with_pass(each)
+    return reply
+
+
+def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
+    """The paths of these that hold a count or cost, unless they are known to be harmless."""
+    paths = (path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path))
+    return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
+
+
+def amount(value: Any) -> float | None:
+    """A number, or a text that is one, if it can be a count or a cost."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
-    fields = usage if type(usage) is dict else _fields_of(usage)
-    for marker, total, readers, has_extras in _plans_for(tuple(fields)):
-        if fields[marker] is not None:
-            try:
-                counts = _read_counts(fields, total, readers)
-            except (TypeError, ValueError, OverflowError):
-                return None
-            if not counts[0] and not counts[1]:
-                return None  # Some servers fill in zeros when they do not count.
-            counts[10] = counts[10] or searches
-            if tier or has_extras:
-                return CallUsage(*counts, _tiers(fields, tier), _stated_cost(fields))
-            return CallUsage(*counts, (), None)
-    return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and 0 <= number <= LARGEST_AMOUNT else None
 
 
 def grounded_searches(grounding: Any, model: str) -> int:
-    """Gemini 1 and 2 bill a grounded prompt once, and later models each of its queries."""
-    queries = len(part(grounding, "web_search_queries") or ())
-    return min(queries, 1) if "gemini-1" in model or "gemini-2" in model else queries
+    return billed_searches(len(set(part(grounding, "web_search_queries") or ()) - {""}), model)
 
 
-_Reader = Callable[[Any], int]
-_Readers = list[tuple[int, str, _Reader | None]]  # A count's place, its path and its reader.
+def billed_searches(queries: int, model: str) -> int:
+    """Gemini 1 and 2 bill a grounded prompt once, and later models each distinct query."""
+    bills_each_prompt = "gemini-1" in model or "gemini-2" in model
+    return min(queries, 1) if bills_each_prompt else queries
 
 
-@lru_cache(maxsize=128)
-def _plans_for(keys: tuple[str, ...]) -> list[tuple[str, str, _Readers, bool]]:
-    """The shapes that an object with these keys may have, with the paths that can lead anywhere."""
-    plans = []
-    for shape in SHAPES:
-        readers: _Readers = [
-            (CallUsage._fields.index(name), path, None if path in keys else _compile(path))
-            for name, path in zip(Shape._fields[3:], shape[3:], strict=True)
-            if any(re.split(r"[.[]", each)[0] in keys for each in re.split("[|+]", path))
-        ]
-        total = shape.total if shape.total in keys else ""
-        has_extras = not _EXTRAS.isdisjoint(keys)
-        markers = [marker for marker in shape.marker.split("|") if marker in keys]
-        plans += [(marker, total, readers, has_extras) for marker in markers]
-    return plans
+def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
+    return next((shape for shape in SHAPES if not fields.keys().isdisjoint(shape.markers)), None)
 
 
-def _read_counts(usage: dict[str, Any], total: str, readers: _Readers) -> list[int]:
-    counts = [0] * 11
-    for index, path, reader in readers:
-        counts[index] = reader(usage) if reader else _count(usage[path])
-    if total:
-        counts[1] = max(counts[1], _count(usage[total]) - counts[0])
-    if counts[2] + counts[3] > counts[0]:
-        counts[0] += counts[2] + counts[3]  # So this server counts the cache apart.
-    return counts
-
-
-def _tiers(usage: dict[str, Any], tier: Any) -> tuple[str, ...]:
-    named = (tier or usage.get("service_tier"), usage.get("speed"), usage.get("inference_geo"))
-    names = (_plain(name).lower() for name in named if isinstance(name, str) and name)
-    return tuple(name for name in names if name not in _STANDARD_TIERS)
-
-
-def _stated_cost(usage: dict[str, Any]) -> float | str | None:
-    if _is_amount(cost := usage.get("cost")):
-        if not usage.get("is_byok"):
-            return float(usage["cost"])
-        # With the user's own key, OpenRouter's `cost` is only its fee.
-        upstream = part(usage.get("cost_details"), "upstream_inference_cost")
-        return float(cost + upstream) if _is_amount(upstream) else None
-    ticks = usage.get("cost_in_usd_ticks")
-    return f"{ticks}e{_XAI_TICKS}" if type(ticks) is int and _is_amount(ticks) else None
-
-
-def _is_amount(value: Any) -> Any:
-    return type(value) in (int, float) and math.isfinite(value) and 0 <= value <= 10**15
-
-
-def _fields_of(usage: Any) -> dict[str, Any]:
-    if isinstance(usage, Mapping):
-        return dict(usage)
-    # SDKs' models keep the fields that they do not know, such as OpenRouter's, as extras.
-    return {**getattr(usage, "__dict__", {}), **(getattr(usage, "model_extra", None) or {})}
-
-
-def _plain(value: Any) -> Any:
-    return getattr(value, "value", value)  # Gemini's SDK gives enums.
+def _evaluate(formula: str, flat: Mapping[str, Any]) -> int:
+    for alternative in formula.split("|"):
+        count = sum(_count(flat[path]) for path in alternative.split("+") if path in flat)
+        if count:
+            return count
+    return 0
 
 
 def _count(value: Any) -> int:
-    count = value if type(value) is int else int(value or 0)
-    if not 0 <= count <= _LARGEST_COUNT:
-        raise ValueError(count)
-    return count
+    number = amount(value or 0)
+    if number is None or number > _LARGEST_COUNT or not number.is_integer():
+        raise ValueError("not a count")
+    return int(number)
 
 
-def _compile(path: str) -> _Reader:
-    if "|" in path:
-        first, rest = map(_compile, path.split("|", 1))
-        return lambda source: first(source) or rest(source)
-    if "+" in path:
-        first, rest = map(_compile, path.split("+", 1))
-        return lambda source: first(source) + rest(source)
-    name, _, below = path.partition(".")
-    if not below:
-        return lambda source: _count(part(source, name))
-    inner = _compile(below)
-    if "[" not in name:
-        return lambda source: inner(found) if (found := part(source, name)) else 0
-    name, _, condition = name.rstrip("]").partition("[")
-    key, _, wanted = condition.partition("=")
-    return lambda source: sum(
-        inner(item) for item in part(source, name) or () if _plain(part(item, key)) == wanted
-    )
+def _reconcile(usage: CallUsage, total: int) -> tuple[CallUsage, bool]:
+    """Put into input and output what a server counts beside them. Says whether all adds up."""
+    inputs, outputs = usage.input_tokens, usage.output_tokens
+    cached = usage.cache_read_tokens + usage.cache_write_tokens
+    surplus = total - inputs - outputs if total else 0
+    # Some totals leave out the cache or the reasoning.
+    adds_up = surplus >= 0 or -surplus in (cached, usage.reasoning_tokens)
+    if surplus > 0 and surplus == cached != usage.reasoning_tokens:
+        inputs += cached
+    elif surplus > 0 and inputs:
+        # xAI counts reasoning beside the output, and Gemini's OpenAI endpoint only in the total.
+        outputs += surplus
+        adds_up = usage.reasoning_tokens in (0, surplus)
+    elif surplus > 0:
+        inputs = surplus
+    if max(usage.cache_read_tokens, usage.cache_write_tokens) > inputs:
+        inputs, adds_up = inputs + cached, False
+    if usage.reasoning_tokens > outputs:
+        outputs, adds_up = outputs + usage.reasoning_tokens, False
+    if max(usage.audio_input_tokens, usage.image_input_tokens) > inputs:
+        adds_up = False
+    if usage.audio_output_tokens + usage.image_output_tokens > outputs:
+        adds_up = False
+    return usage._replace(input_tokens=inputs, output_tokens=outputs), adds_up
+
+
+def _passes_left_out(iterations: Any, tiers: tuple[str, ...]) -> list[Reply]:
+    """The billed entries of Anthropic's `iterations` that its top-level counts leave out."""
+    if not isinstance(iterations, list):
+        return []
+    entries = [(text_at(entry, "type"), text_at(entry, "model"), entry) for entry in iterations]
+    fallbacks = [model for kind, model, _ in entries if kind == "fallback_message"]
+    passes = []
+    for kind, model, entry in entries:
+        counts = replace(read_counts(entry, tiers), model=model)
+        if kind in ("message", "fallback_message"):
+            # After a fallback the top level has only the model that answered. A model that
+            # declined is billed only if it wrote something first.
+            declined = bool(fallbacks) and kind == "message" and model != fallbacks[-1]
+            if not (declined and counts.usage and counts.usage.output_tokens):
+                continue
+        passes.append(counts)
+    return passes
+
+
+def _tier_names(tiers: Iterable[Any]) -> tuple[str, ...]:
+    given = (getattr(tier, "value", tier) for tier in tiers)  # Gemini's SDK gives enums.
+    names = (TIER_PREFIX.sub("", tier.lower()) for tier in given if tier and isinstance(tier, str))
+    return tuple(dict.fromkeys(name for name in names if name not in STANDARD_TIERS))
+
+
+def _stated_cost(flat: Mapping[str, Any]) -> float | str | None:
+    costs = (amount(flat.get(path)) for path in STATED_COSTS)
+    cost = next((each for each in costs if each is not None), None)
+    if cost is None:
+        ticks = amount(flat.get("cost_in_usd_ticks"))
+        return None if ticks is None else ticks / _XAI_TICKS_IN_A_DOLLAR
+    if not flat.get("is_byok"):
+        return cost
+    # With the user's own provider key, OpenRouter's `cost` is only its fee.
+    upstream = amount(flat.get("cost_details.upstream_inference_cost"))
+    return None if upstream is None else float(Decimal(str(cost)) + Decimal(str(upstream)))

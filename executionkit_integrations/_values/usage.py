@@ -1,9 +1,9 @@
 """Token counts: of one call, and summed."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from operator import add, sub
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Usage:
 class CallUsage(NamedTuple):
     """All that can change the price of one call. A pricing function receives it.
 
-    The first six counts are as in `Usage`. The next four are parts of those.
+    The first six counts are as in `Usage`. The other counts of tokens are parts of those.
     """
 
     input_tokens: int = 0
@@ -48,6 +48,11 @@ class CallUsage(NamedTuple):
     searches: int = 0
     service_tiers: tuple[str, ...] = ()  # Those other than the standard one.
     stated_cost: float | str | None = None
+    image_input_tokens: int = 0
+    cache_read_audio_tokens: int = 0  # Part of both `cache_read_tokens` and `audio_input_tokens`.
+
+
+_COUNTS = tuple(name for name in CallUsage._fields if name.endswith(("_tokens", "searches")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +63,14 @@ class Reply:
         usage: The counts, apart from those of `passes`. None if there are none to go by.
         model: The model that answered, if the reply names it.
         id: The provider's id of the reply.
-        passes: Parts of the reply that are billed at the rates of another model.
+        passes: Parts of the reply that are billed apart, each at its own model's rates.
         doubt: Why the counts are missing, or may not be the whole bill. It ends the sentence
             "The cost of a call is an estimate:".
         unknown_fields: Non-zero counts or costs that we neither price nor know to be harmless.
         is_running: Whether the counts are a stream's so far, and not its last.
         is_queued: Whether this only accepts a background job, whose usage comes later.
         may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
+        is_deployment: Whether the name asked for is an Azure deployment's, and so no model's.
     """
 
     usage: CallUsage | None = None
@@ -76,6 +82,25 @@ class Reply:
     is_running: bool = False
     is_queued: bool = False
     may_lack_cache_lifetimes: bool = False
+    is_deployment: bool = False
+
+    @property
+    def total_usage(self) -> CallUsage | None:
+        """The counts with those of the passes added."""
+        if self.usage is None or not self.passes:
+            return self.usage
+        parts = [self.usage, *(each.usage for each in self.passes if each.usage)]
+        sums: dict[str, Any] = {name: sum(getattr(p, name) for p in parts) for name in _COUNTS}
+        return self.usage._replace(**sums)
+
+    def with_pass(self, other: "Reply") -> "Reply":
+        """This reply with one more pass, whose doubts become its own."""
+        return replace(
+            self,
+            passes=(*self.passes, other) if other.usage else self.passes,
+            doubt=self.doubt or other.doubt,
+            unknown_fields=tuple(dict.fromkeys(self.unknown_fields + other.unknown_fields)),
+        )
 
 
 def is_passed_on(usage: CallUsage | None, inner: Iterable[CallUsage | None]) -> bool:

@@ -1,0 +1,90 @@
+"""Reading a provider's data, whether it is wire JSON or an SDK's object, in any letter case."""
+
+import re
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+# A list of counts names each item by one of these fields, as in [{"modality": "AUDIO", ...}].
+_ITEM_NAMES = ("modality", "ttl")
+_DEEPEST = 6
+
+
+def part(source: Any, name: str) -> Any:
+    """A dict's item or an object's attribute; None if it has none."""
+    if isinstance(source, Mapping):
+        return source.get(name)
+    return getattr(source, name, None)
+
+
+def fields_of(source: Any) -> Mapping[str, Any]:
+    """A dict as it is, or an object's fields. Anything else has none."""
+    if isinstance(source, Mapping):
+        return source
+    if isinstance(source, Enum | type):
+        return {}
+    fields: dict[str, Any] = getattr(source, "__dict__", {})
+    # Pydantic keeps the fields that an SDK does not know, such as OpenRouter's cost, apart.
+    extras = getattr(source, "__pydantic_extra__", None) if fields else None
+    return fields | extras if extras else fields
+
+
+@lru_cache(maxsize=2048)
+def snake_case(name: object) -> str:
+    return _WORD_BREAK.sub("_", str(name)).lower()
+
+
+def given_fields(source: Any) -> dict[str, Any]:
+    """The fields that are not None, with their names in snake case."""
+    fields = fields_of(source)
+    return {snake_case(name): value for name, value in fields.items() if value is not None}
+
+
+def values_at(source: Any, path: str) -> Iterator[Any]:
+    """Each value at a path of snake-case names joined by dots. Lists are looked through."""
+    if isinstance(source, list | tuple):
+        for item in source:
+            yield from values_at(item, path)
+    elif path:
+        name, _, rest = path.partition(".")
+        for key, value in fields_of(source).items():
+            if value is not None and snake_case(key) == name:
+                yield from values_at(value, rest)
+    elif source is not None:
+        yield source.value if isinstance(source, Enum) else source
+
+
+def text_at(source: Any, *paths: str) -> str:
+    """The first text at any of these paths; "" if there is none."""
+    values = (value for path in paths for value in values_at(source, path))
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
+    """Every number, text and flag in a usage object, by its snake-case path."""
+    flat: dict[str, Any] = {}
+    if prefix.count(".") > _DEEPEST:
+        return flat
+    for name, value in given_fields(source).items():
+        path = prefix + name
+        if isinstance(value, Enum):
+            flat[path] = value.value
+        elif isinstance(value, int | float | str):
+            flat[path] = value
+        elif isinstance(value, list | tuple):
+            flat |= _flatten_items(value, path)
+        else:
+            flat |= flatten(value, f"{path}.")
+    return flat
+
+
+def _flatten_items(items: Any, path: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for item in items:
+        name = text_at(item, *_ITEM_NAMES).lower()
+        for key, value in flatten(item, f"{path}.{name}." if name else f"{path}.").items():
+            is_repeated_count = type(value) is int and type(flat.get(key)) is int
+            flat[key] = flat[key] + value if is_repeated_count else value
+    return flat

@@ -1,0 +1,150 @@
+"""What a request's options say of its cost, in a wire body and a framework's keywords alike.
+
+Names are matched in any letter case, at the top and inside each of NESTED.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .estimate import Content
+from .fields import fields_of, part, snake_case, text_at
+
+LIMITS = (
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
+    *("max_new_tokens", "max_tokens_to_sample", "max_gen_len", "max_token_count"),
+)
+NESTED = (
+    *("extra_body", "model_kwargs", "additional_kwargs", "options", "parameters", "config"),
+    *("generation_config", "inference_config", "text_generation_config", "pipeline_kwargs"),
+    *("additional_model_request_fields", "thinking", "reasoning_config"),
+)
+_CHOICES = ("n", "best_of", "candidate_count", "num_generations", "num_return_sequences")
+_MODELS = ("model", "model_name", "model_id", "repo_id", "azure_deployment")
+_LOWEST_ON_THE_RESPONSES_API = 16
+
+# Lists of messages. Each message costs a few tokens beyond its text.
+_MESSAGES = frozenset({"messages", "contents", "input", "chat_history"})
+# Text and content blocks, which may hold media.
+_CONTENT = frozenset(
+    {
+        *("prompt", "inputs", "texts", "message", "content", "instances", "requests", "suffix"),
+        *("system", "system_instruction", "instructions", "preamble", "documents", "prediction"),
+    }
+)
+# JSON that is billed as it stands.
+_SCHEMAS = frozenset(
+    {
+        *("tools", "functions", "tool_config", "response_format", "response_schema", "text"),
+        *("response_json_schema", "output_config", "output_format", "format", "guided_json"),
+    }
+)
+# Settings that are not billed as input. In a wire body, every other field is taken to be.
+_SETTINGS = frozenset(
+    {
+        *LIMITS,
+        *_CHOICES,
+        *_MODELS,
+        *("stream", "stream_options", "stop", "stop_sequences", "logit_bias", "include"),
+        *("user", "metadata", "request_metadata", "labels", "safety_identifier", "store"),
+        *("service_tier", "performance_config", "prompt_cache_key", "prompt_cache_retention"),
+        *("safety_settings", "guardrail_config", "anthropic_version", "anthropic_beta"),
+        *("encoding_format", "embedding_types", "input_type", "task_type", "keep_alive"),
+        *("provider", "reasoning_effort", "cache_control", "type", "truncate", "usage"),
+    }
+)
+_DEEPEST = 4
+
+
+def output_limit(options: Any) -> int | None:
+    """The largest output limit named, as it is not known which one wins."""
+    return max(_counts(options, LIMITS), default=None)
+
+
+def choices(options: Any) -> int:
+    """How many outputs the request asks for. Each can be as long as the output limit."""
+    prompts = part(options, "prompt")
+    # The completions API answers each prompt of a list. A list of numbers is one prompt's tokens.
+    several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+    return max(_counts(options, _CHOICES), default=1) * (len(prompts) if several else 1)
+
+
+def lowest_limit(options: Any, responses_api: bool = False) -> int:
+    """The lowest output limit that the provider accepts. It must exceed a thinking budget."""
+    budget = max(_counts(options, ("budget_tokens",)), default=0)
+    return max(budget + 1, _LOWEST_ON_THE_RESPONSES_API if responses_api else 1)
+
+
+def is_background(options: Any) -> bool:
+    """Whether the request only starts a job, whose usage its reply will not have."""
+    return any(name == "background" and value is True for name, value in _options_in(options))
+
+
+def model_name(options: Any) -> str:
+    return text_at(options, *_MODELS)
+
+
+def with_limit(options: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    """A copy in which each output limit that is set is `limit`. The original is not changed."""
+    copy = dict(options)
+    for key, value in options.items():
+        if snake_case(key) in LIMITS and value:
+            copy[key] = limit
+        elif snake_case(key) in NESTED and isinstance(value, Mapping):
+            copy[key] = with_limit(value, limit)
+    return copy
+
+
+def add_prompt(content: Content, body: Any) -> None:
+    """Add all of a wire body that may be billed as input."""
+    content.note_caching(body)
+    for name, value in _options_in(body):
+        if name in _MESSAGES and isinstance(value, list):
+            _add_messages(content, value)
+        elif name in _SCHEMAS:
+            _add_schema(content, value)
+        elif name not in _SETTINGS and not isinstance(value, bool | int | float):
+            content.add({name: value} if name == "images" else value)
+
+
+def add_prompt_options(content: Content, options: Any) -> None:
+    """Add the options that are known to be billed as input.
+
+    A framework's options also hold clients, keys and addresses, which are never sent as input.
+    """
+    content.note_caching(options)
+    for name, value in _options_in(options):
+        if name in _SCHEMAS and value:
+            _add_schema(content, value)
+        elif name in _CONTENT:
+            content.add(value)
+
+
+def _add_messages(content: Content, messages: list[Any]) -> None:
+    for message in messages:
+        if isinstance(message, Mapping):
+            content.messages += 1
+            content.add_message(message)
+        else:
+            content.add(message)
+
+
+def _add_schema(content: Content, value: Any) -> None:
+    content.add_schema(value)
+    for tool in value if isinstance(value, list) else ():
+        content.note_caching(tool)
+
+
+def _options_in(options: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    for key, value in fields_of(options).items():
+        if value is None:
+            continue
+        name = snake_case(key)
+        if name not in NESTED:
+            yield name, value
+        elif depth < _DEEPEST:
+            yield from _options_in(value, depth + 1)
+
+
+def _counts(options: Any, names: tuple[str, ...]) -> list[int]:
+    values = (value for name, value in _options_in(options) if name in names)
+    return [value for value in values if type(value) is int and value > 0]

@@ -1,0 +1,70 @@
+"""The output in a provider's reply or stream event, for estimates."""
+
+import base64
+import json
+from typing import Any
+
+from .fields import fields_of, snake_case
+
+# Fields that lead to output, in any API.
+_HOLDERS = frozenset(
+    {
+        *("choices", "candidates", "generations", "output", "outputs", "results", "parts"),
+        *("message", "delta", "content", "content_block_delta", "token", "summary"),
+        *("tool_calls", "function", "function_call", "tool_use"),
+        *("reasoning_content", "reasoning_text"),
+    }
+)
+# Fields whose value, if it is a text, is output.
+_TEXTS = frozenset(
+    {
+        *("text", "content", "delta", "response", "refusal", "tool_plan"),
+        *("completion", "generation", "generated_text", "output_text"),
+        *("thinking", "reasoning", "reasoning_content", "arguments", "partial_json", "input"),
+    }
+)
+# Fields that hold a tool's arguments as JSON.
+_ARGUMENTS = frozenset({"args", "arguments", "input"})
+_DEEPEST = 12
+
+
+def output_text(reply: Any) -> str:
+    """What a whole reply holds, or one event adds, of text, reasoning and tools' arguments."""
+    try:
+        reply = unwrap(reply)
+        kind = fields_of(reply).get("type")
+        is_responses_event = isinstance(kind, str) and kind.startswith("response.")
+        if is_responses_event and not str(kind).endswith(".delta"):
+            return ""  # These events repeat what the deltas said.
+        if is_responses_event and ".audio.delta" in str(kind):
+            return ""
+        return "".join(_texts(reply, 0))
+    except Exception:
+        return ""  # An estimate must not break the call.
+
+
+def unwrap(event: Any) -> Any:
+    """Bedrock's InvokeModel streams the model's own events as base64 inside JSON."""
+    if isinstance(event, dict) and isinstance(event.get("bytes"), str):
+        return json.loads(base64.b64decode(event["bytes"]))
+    return event
+
+
+def _texts(source: Any, depth: int) -> list[str]:
+    if depth > _DEEPEST:
+        return []
+    if isinstance(source, list | tuple):
+        return [text for item in source for text in _texts(item, depth + 1)]
+    texts = []
+    for key, value in fields_of(source).items():
+        if not value:
+            continue
+        name = snake_case(key)
+        if isinstance(value, str):
+            if name in _TEXTS:
+                texts.append(value)
+        elif name in _ARGUMENTS:
+            texts.append(json.dumps(value, ensure_ascii=False, default=str))
+        elif name in _HOLDERS:
+            texts += _texts(value, depth + 1)
+    return texts

@@ -1,0 +1,283 @@
+"""Where a provider's reply, whole or streamed, says what it is billed for."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._values.usage import CallUsage, Reply
+from .apis import Kind
+from .estimate import count_tokens
+from .fields import flatten, given_fields, text_at, values_at
+from .output import output_text, unwrap
+from .shapes import amount, billed_searches, read_counts, unknown_fields
+
+# Fields of an event that hold the reply, or the part of it that has the usage.
+_ENVELOPES = ("message", "response", "delta", "metadata", "x_groq")
+_USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invocation_metrics")
+# Ollama and Bedrock's Titan have no usage object: their counts lie among the reply's fields.
+_LOOSE_COUNTS = ("prompt_eval_count", "eval_count", "input_text_token_count")
+
+_MODELS = ("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
+_IDS = ("id", "response_id", "generation_id")
+_TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
+_QUERIES = (
+    "candidates.grounding_metadata.web_search_queries",
+    "grounding_metadata.web_search_queries",
+)
+_FINISH_REASONS = ("choices.finish_reason", "candidates.finish_reason", "finish_reason")
+# Only Azure sends these, and there the name asked for is a deployment's.
+_AZURE_FIELDS = ("prompt_filter_results", "content_filters")
+
+_TIER_HEADERS = (
+    "x-gemini-service-tier",
+    "x-amzn-bedrock-service-tier",
+    "x-amzn-bedrock-performanceconfig-latency",
+)
+_COUNT_HEADERS = {
+    "x-amzn-bedrock-input-token-count": "input_token_count",
+    "x-amzn-bedrock-output-token-count": "output_token_count",
+    "x-amzn-bedrock-cache-read-input-token-count": "cache_read_input_token_count",
+    "x-amzn-bedrock-cache-write-input-token-count": "cache_write_input_token_count",
+}
+_COST_HEADER = "x-litellm-response-cost"
+_ID_HEADER = "x-amzn-requestid"
+_AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
+
+# Items of a Responses reply whose fee is in no count.
+_TOOLS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
+_FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
+_DEFAULT_IMAGE_MODEL = "gpt-image-1"
+
+_MOST_QUERIES = 1000
+_MATTERS = re.compile(
+    rb'"(?:usage(?:Metadata)?"\s*:\s*\{|finish_?[rR]eason"\s*:\s*"|eval_count"|billed_units"'
+    rb'|groundingMetadata"|amazon-bedrock-invocationMetrics"|bytes"\s*:\s*"|background"\s*:\s*t)'
+)
+
+
+def may_matter(raw: bytes) -> bool:
+    """Whether a stream's event can tell `ReplyReader` anything. Most need not be parsed."""
+    return _MATTERS.search(raw) is not None
+
+
+def read_reply(
+    body: Any,
+    *,
+    headers: Mapping[str, str] | None = None,
+    asked: str = "",
+    kind: Kind = "chat",
+    is_deployment: bool = False,
+) -> Reply:
+    """Read a whole reply, or one event of a stream, as JSON or as an SDK's object. Never raises.
+
+    Args:
+        headers: The HTTP reply's. They are read and not kept.
+        asked: The name of the model in the request.
+        is_deployment: Whether that name is known to be an Azure deployment's.
+    """
+    reader = ReplyReader(headers=headers, asked=asked, kind=kind, is_deployment=is_deployment)
+    # Gemini's streams without server-sent events are one JSON list of events.
+    for event in body if isinstance(body, list) else [body]:
+        reader.feed(event)
+    reply = reader.reply()
+    if not _is_event(body):
+        reply = replace(reply, is_running=False)
+    usage = reply.usage
+    if usage is None:
+        return reply
+    # A stream's headers are sent before its cost is known, so only here do they count.
+    if usage.stated_cost is None and not _is_event(body):
+        usage = usage._replace(stated_cost=amount(_lower_case(headers).get(_COST_HEADER)))
+    if kind == "chat" and not usage.output_tokens and not reply.is_running:
+        text = output_text(body).strip()
+        if text:
+            usage = usage._replace(output_tokens=count_tokens(text, None))
+            reply = replace(reply, doubt="its reply has text, but counts no output tokens.")
+    return replace(reply, usage=usage)
+
+
+class ReplyReader:
+    """Gathers what a stream's events say, in constant memory. It keeps no text, and never raises.
+
+    The arguments are those of `read_reply`.
+    """
+
+    def __init__(
+        self,
+        *,
+        headers: Mapping[str, str] | None = None,
+        asked: str = "",
+        kind: Kind = "chat",
+        is_deployment: bool = False,
+    ) -> None:
+        named = _lower_case(headers)
+        self._asked = asked
+        self._kind = kind
+        self._is_deployment = is_deployment or any(name in named for name in _AZURE_HEADERS)
+        self._model = ""
+        self._id = named.get(_ID_HEADER, "")
+        self._usage: dict[str, Any] = {
+            count: named[header] for header, count in _COUNT_HEADERS.items() if header in named
+        }
+        self._header_tiers = [named[name] for name in _TIER_HEADERS if name in named]
+        self._tiers: dict[str, str] = {}
+        self._query_hashes: set[int] = set()
+        self._searches = 0
+        self._tool_passes: list[Reply] = []
+        self._unknown: tuple[str, ...] = ()
+        self._is_finished = False
+        self._is_running = False
+        self._is_queued = False
+        self._doubt = ""
+
+    def feed(self, event: Any) -> None:
+        try:
+            outer = given_fields(unwrap(event))
+            inner = [given_fields(outer[name]) for name in _ENVELOPES if name in outer]
+            self._is_finished |= bool(text_at(outer, *_FINISH_REASONS))
+            for fields in (outer, *inner):
+                self._note_names(fields)
+                self._note_tools(fields)
+                self._note_usage(fields, outer)
+        except Exception:
+            self._doubt = "a part of its reply could not be read."
+
+    def reply(self) -> Reply:
+        """What the events so far add up to."""
+        model = self._model or self._asked
+        searches = self._searches or billed_searches(len(self._query_hashes), model)
+        try:
+            reply = read_counts(self._usage, self._tiers.values() or self._header_tiers, searches)
+        except Exception:
+            reply = Reply(doubt="its usage could not be read.")
+        for each in self._tool_passes:
+            reply = reply.with_pass(each)
+        usage = reply.usage
+        if usage and self._kind != "chat":
+            usage = _as_embedding(usage)
+        return replace(
+            reply,
+            usage=usage,
+            model=self._model,
+            id=self._id,
+            doubt=reply.doubt or self._doubt,
+            unknown_fields=reply.unknown_fields + self._unknown,
+            is_running=self._is_running,
+            is_queued=self._is_queued and usage is None,
+            is_deployment=self._is_deployment,
+        )
+
+    def _note_names(self, fields: Mapping[str, Any]) -> None:
+        self._model = _text_in(fields, _MODELS) or self._model
+        self._id = self._id or _text_in(fields, _IDS)
+        self._is_deployment |= any(name in fields for name in _AZURE_FIELDS)
+        for path in _TIERS:
+            tier = _text_in(fields, (path,))
+            if tier:
+                self._tiers[path] = tier
+        if "status" in fields:
+            is_open = fields["status"] in ("queued", "in_progress")
+            is_job = fields["status"] == "queued" or fields.get("background") is True
+            self._is_queued = is_open and is_job
+
+    def _note_usage(self, fields: Mapping[str, Any], event: Mapping[str, Any]) -> None:
+        usage = _usage_in(fields)
+        if not usage:
+            return
+        if event.get("type") == "message_delta":
+            usage = _updated(self._usage, usage)
+        elif "input_token_count" in usage and "input_tokens" in self._usage:
+            return  # Bedrock's metrics say less than the model's own usage did.
+        self._usage = usage
+        self._is_running = self._is_running_total(event, usage)
+
+    def _is_running_total(self, event: Mapping[str, Any], usage: Mapping[str, Any]) -> bool:
+        if event.get("type") in ("message_start", "response.created", "response.in_progress"):
+            return True
+        if self._is_finished:
+            return False
+        if event.get("choices"):
+            return bool(output_text(event)) or not usage.get("completion_tokens")
+        return "candidates" in event
+
+    def _note_tools(self, fields: Mapping[str, Any]) -> None:
+        for query in (query for path in _QUERIES for query in _values_in(fields, path)):
+            if str(query).strip() and len(self._query_hashes) < _MOST_QUERIES:
+                self._query_hashes.add(hash(query))
+        if isinstance(fields.get("output"), list) or "tool_usage" in fields:
+            self._note_responses_tools(fields)
+
+    def _note_responses_tools(self, response: Mapping[str, Any]) -> None:
+        items = [given_fields(item) for item in _values_in(response, "output")]
+        tools = given_fields(response.get("tool_usage"))
+        counted_searches = amount(given_fields(tools.pop("web_search", None)).get("num_requests"))
+        self._searches = int(counted_searches or sum(map(_is_billed_search, items)))
+        image = read_counts(tools.pop("image_gen", None))
+        used = {item.get("type") for item in items}
+        self._tool_passes = []
+        if image.usage:
+            self._tool_passes = [replace(image, model=_image_model(response))]
+            used.discard("image_generation_call")
+        unpriced = tuple(name for name in _TOOLS_WITH_A_FEE if name in used)
+        self._unknown = unpriced + unknown_fields(flatten(tools, "tool_usage."))
+
+
+def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+    for name in _USAGE:
+        usage = given_fields(fields.get(name))
+        if name == "meta":  # Cohere's also holds the API's version, and others' anything.
+            usage = {"billed_units": usage["billed_units"]} if "billed_units" in usage else {}
+        if usage:
+            return usage
+    vertex_counts = list(_values_in(fields, "predictions.embeddings.statistics.token_count"))
+    if vertex_counts:
+        return {"total_tokens": sum(vertex_counts)}
+    return {name: fields[name] for name in _LOOSE_COUNTS if name in fields}
+
+
+def _updated(opening: Mapping[str, Any], closing: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic's last event repeats only some counts, and some proxies put 0 for the rest."""
+    if closing.get("input_tokens") or closing.get("cache_read_input_tokens"):
+        return {**opening, **closing}
+    return {**opening, **{name: value for name, value in closing.items() if value}}
+
+
+def _values_in(fields: Mapping[str, Any], path: str) -> list[Any]:
+    name, _, rest = path.partition(".")
+    return list(values_at(fields[name], rest)) if name in fields else []
+
+
+def _text_in(fields: Mapping[str, Any], paths: tuple[str, ...]) -> str:
+    values = (value for path in paths for value in _values_in(fields, path))
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def _is_billed_search(item: Mapping[str, Any]) -> bool:
+    is_search = item.get("type") == "web_search_call"
+    return is_search and text_at(item, "action.type") not in _FREE_SEARCH_ACTIONS
+
+
+def _image_model(response: Mapping[str, Any]) -> str:
+    tools = _values_in(response, "tools")
+    image_tools = [tool for tool in tools if text_at(tool, "type") == "image_generation"]
+    return text_at(image_tools, "model") or _DEFAULT_IMAGE_MODEL
+
+
+def _as_embedding(usage: CallUsage) -> CallUsage:
+    tokens = usage.input_tokens + usage.output_tokens
+    return CallUsage(
+        embedding_tokens=tokens,
+        searches=usage.searches,
+        service_tiers=usage.service_tiers,
+        stated_cost=usage.stated_cost,
+    )
+
+
+def _is_event(body: Any) -> bool:
+    name = text_at(body, "object", "type") if not isinstance(body, list) else ""
+    return name in ("chat.completion.chunk", "message_start") or name.startswith("response.")
+
+
+def _lower_case(headers: Mapping[str, str] | None) -> dict[str, str]:
+    return {str(name).lower(): value for name, value in (headers or {}).items()}
