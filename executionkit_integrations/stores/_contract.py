@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ._changes import Change, Check, Stage
-from ._types import Account, Balance, Hold, Label, Row
+from ._types import Account, Balance, Grouping, Hold, Label, Row
 
 # "create" makes the file or the tables on first use. "write" and "read" fail if they are absent,
 # and under "read" the store leaves no trace and refuses `apply` and `renew`.
 Access = Literal["create", "write", "read"]
-
-Grouping = Literal["day", "model", "step"]
 
 
 @dataclass(frozen=True, slots=True)

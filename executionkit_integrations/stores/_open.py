@@ -13,11 +13,14 @@ _FORMS = (
 )
 
 
-def open_store(target: object, *, timeout: float, read_only: bool = False) -> Store:
+def open_store(
+    target: object, *, timeout: float, read_only: bool = False, access: str = "create"
+) -> Store:
     """Check a URL or a Redis client and give its store. Nothing is connected or created yet.
 
     No error repeats a URL, because a password could be anywhere in a bad one.
     """
+    read_only = read_only or access == "read"
     if isinstance(target, str):
         match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
         if not match:

@@ -1,13 +1,15 @@
 """What the books are made of. Money is in 1e-12, and a budget is named by its key."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from .._values.names import is_within
 from .._values.periods import Per, Slot
 from .._values.usage import Tally
 
 Account = tuple[str, str]  # A budget's key and a period's id.
+Grouping = Literal["day", "model", "step"]
 
 
 class Label(NamedTuple):
@@ -22,7 +24,7 @@ class Label(NamedTuple):
 class Balance:
     """One budget's period, as the store has it."""
 
-    tally: Tally = field(default_factory=Tally)  # Only `read` fills in more than its cost.
+    tally: Tally = field(default_factory=Tally)  # Only `read` is sure to give more than cost.
     reserved: int = 0
     override: int | None = None  # The budget's, so the same in every period.
     credits: int = 0
@@ -68,6 +70,10 @@ class Charge:
     tallies: Mapping[str, Tally]  # By budget key, ancestors included.
     labels: Mapping[str, Label]  # By budget key. Other budgets keep the label that they have.
 
+    @property
+    def row_hour(self) -> int:
+        return self.slot.hour if self.hourly else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Hold:
@@ -96,3 +102,18 @@ class Row(NamedTuple):
     model: str
     step: str
     tally: Tally
+
+    def grouped(self, by: Collection[Grouping]) -> "Row":
+        """This row without the fields that are not in `by`."""
+        return Row(
+            self.budget,
+            self.day if "day" in by else "",
+            self.model if "model" in by else "",
+            self.step if "step" in by else "",
+            self.tally,
+        )
+
+
+def is_near(key: str, top: str, depth: int | None) -> bool:
+    """Whether `key` is `top` or at most `depth` levels below it. None allows any depth."""
+    return is_within(key, top) and (depth is None or key.count("/") - top.count("/") <= depth)

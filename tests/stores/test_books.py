@@ -1,0 +1,257 @@
+"""What the books promise, over every books."""
+
+from dataclasses import replace
+from datetime import date, timedelta
+from unittest.mock import Mock
+
+import pytest
+
+from executionkit_integrations._books.postings import MAX_STEPS_PER_DAY, OTHER_STEPS
+from executionkit_integrations._values.names import budget_key
+from executionkit_integrations._values.periods import calendar_for, slot_of
+from executionkit_integrations._values.usage import Tally
+from executionkit_integrations.stores._types import Balance, Label, Limit, OpenHold, Row
+from tests.stores.books import (
+    ALIVE,
+    DAY,
+    ENDED,
+    NOW,
+    balance,
+    charge,
+    hold_for,
+    read,
+    reserve,
+    rows,
+    settle,
+    slot_at,
+)
+from tests.stores.helpers import wait_until
+
+
+def test_a_call_is_reserved_then_spent_in_every_period_and_ancestor(books):
+    accounts = [(budget, period) for budget in ("a", "a/b") for period in NOW.periods]
+    reserve(books, "call", "a/b", 70)
+    assert books.read("a", accounts) == [Balance(reserved=70)] * 10
+    assert books.holds("a", "a/b") == [OpenHold("m", "s", 70)]
+
+    tally = Tally(*range(101, 112))
+    after = books.settle("a", "call", hold_for("call", "a/b", 70), charge("a/b", tally), accounts)
+    assert [(each.spent, each.reserved) for each in after] == [(101, 0)] * 10
+    assert books.read("a", accounts) == [Balance(tally)] * 10
+    assert books.holds("a", "a") == []
+
+
+@pytest.mark.parametrize(("ceiling", "taken"), [(30, True), (29, False), (-1, False)])
+def test_one_broken_limit_refuses_the_whole_hold(books, ceiling, taken):
+    settle(books, "spent", "a/b", 10)
+    reserve(books, "open", "a/b", 20)
+    limits = [Limit("a", "all", 1000, 0), Limit("a/b", NOW.day, 40, 40 - ceiling)]
+
+    was_taken, before = books.reserve(hold_for("new", "a/b", 5), limits, ALIVE)
+    assert was_taken == taken
+    assert [(each.spent, each.reserved) for each in before] == [(10, 20), (10, 20)]
+    assert balance(books, "a") == balance(books, "a/b") == (10, 20 + 5 * taken)
+
+
+def test_repeating_a_write_changes_nothing(books):
+    assert reserve(books, "call", "a", 9, most=0)
+    assert reserve(books, "call", "a", 9, most=0)
+    assert balance(books, "a") == (0, 9)
+    assert [settle(books, "call", "a", 4) for _ in range(2)] == [4, 4]
+    assert reserve(books, "call", "a", 9)
+    assert balance(books, "a") == (4, 0)
+
+
+def test_a_lapsed_hold_is_estimated_spend_until_its_late_settle(books):
+    reserve(books, "call", "a/b", 90, expected=7, lease=ENDED)
+    books.renew("a", ["call"], ALIVE)
+    assert read(books, "a") == Balance(Tally(7, 7, calls=1))
+    assert books.holds("a", "a") == []
+    assert not reserve(books, "next", "a", 1, most=6)
+
+    assert settle(books, "call", "a/b", 30, model="real") == 30
+    assert rows(books, "a") == [Row("a", NOW.day, "real", "s", Tally(30, calls=1))]
+
+
+def test_a_lease_ends_by_itself_and_a_renewed_one_lasts(books):
+    reserve(books, "renewed", "a", 100)
+    reserve(books, "left", "a", 10, expected=3)
+    books.renew("a", ["left", "renewed", "unknown"], ALIVE)
+    books.renew("a", ["left"], 0.02)
+    wait_until(lambda: balance(books, "a") == (3, 100))
+
+
+def test_hundreds_of_holds_lapse_at_once(books):
+    calls = [f"call-{number}" for number in range(250)]
+    for call in calls:
+        reserve(books, call, "a", 10)
+    books.renew("a", calls, ENDED)
+    assert settle(books, "other", "a", 1000) == 1250
+    assert balance(books, "a") == (1250, 0)
+
+
+@pytest.mark.parametrize("amount", [2**53 + 1, 10**15 - 1, 2**63 + 1, 10**27 - 1])
+def test_large_amounts_are_exact(books, amount):
+    for call in range(20):
+        settle(books, str(call), "a", Tally(amount, amount - 1))
+    reserve(books, "open", "a", amount)
+    assert read(books, "a") == Balance(Tally(20 * amount, 20 * amount - 20), amount)
+    assert not reserve(books, "over", "a", 1, most=21 * amount - 1)
+    assert reserve(books, "within", "a", 1, most=21 * amount, expected=amount, lease=ENDED)
+    assert settle(books, "within", "a", 1) == 20 * amount + 1
+    assert settle(books, "open", "a", None) == 20 * amount + 1
+    assert balance(books, "a") == (20 * amount + 1, 0)
+
+
+def test_any_text_is_a_safe_name(books):
+    texts = ["a b", "a/b", "a%2Fb", "{x}", "*", "'; --", '"\\', "\0", "\n", "日本", "1", "1.0", "~"]
+    root = budget_key(None, "}{ *")
+    for text in texts:
+        budget = budget_key(root, text)
+        reserve(books, text, budget, 1, model=text, step=text, lease=ENDED)
+        settle(books, text, budget, 2, model=text, step=text)
+        assert rows(books, budget, depth=None) == [
+            Row(budget, NOW.day, text, text, Tally(2, calls=1))
+        ]
+        assert books.mark_alert(root, (root, "all"), text, text)
+        assert [books.credit(root, root, NOW, 1, text) for _ in range(2)] == [True, False]
+    assert len(list(books.budgets())) == len(texts) + 1
+
+
+def test_steps_past_the_daily_limit_share_one_row(books):
+    for number in range(MAX_STEPS_PER_DAY + 3):
+        settle(books, str(number), "a", 1, step=f"step {number}")
+    reserve(books, "late", "a", 1, step="one more", expected=50, lease=ENDED)
+    settle(books, "again", "a/b", 1, step="step 0")
+    settle(books, "late", "a", 1, step="one more")
+
+    costs = {row.step: row.tally.cost for row in rows(books, "a")}
+    assert len(costs) == MAX_STEPS_PER_DAY + 1
+    assert (costs["step 0"], costs[OTHER_STEPS]) == (2, 4)
+
+
+def test_long_listings_and_resets_miss_nothing(books):
+    slots = [slot_at("2025-03-11T09:00"), NOW]
+    children = [f"a/{number}" for number in range(1100)]
+    for slot in slots:
+        for first in range(0, 1100, 100):
+            tallies = dict.fromkeys(children[first : first + 100], Tally(1))
+            booked = replace(charge("a", 0, slot=slot), tallies=tallies)
+            books.settle("a", f"{slot.day} {first}", None, booked, [])
+
+    expected = sorted((key, slot.day) for key in children for slot in slots)
+    assert [row[:2] for row in rows(books, "a", depth=None)] == expected
+    assert sorted(dict(books.budgets())) == sorted(children)
+    books.reset("a", "a", NOW, "day")
+    assert [row[:2] for row in rows(books, "a", depth=None)] == expected[::2]
+
+
+def test_the_last_label_stays(books):
+    first, last = Label(10**27 + 1, "day", "Europe/Paris"), Label(None, None, "UTC")
+    settle(books, "1", "a/b", 1, labels=[("a/b", first)])
+    assert dict(books.budgets()) == {"a": None, "a/b": first}
+    settle(books, "2", "a/b", 1, labels=[("a/b", last)])
+    settle(books, "3", "a/b", 1)
+    assert dict(books.budgets()) == {"a": None, "a/b": last}
+
+
+def test_a_reset_leaves_ancestors_neighbours_and_open_holds(books):
+    for budget in ("a/b", "a/b/c", "a/b-", "a/b0"):
+        settle(books, budget, budget, 10)
+    settle(books, "yesterday", "a/b", 100, slot=slot_at("2025-03-11T09:00"))
+    reserve(books, "open", "a/b", 5)
+    reserve(books, "lapsed", "a/b", 5, expected=3, lease=ENDED)
+
+    books.reset("a", "a/b", NOW, "day")
+    assert balance(books, "a/b", NOW.day) == (0, 5)
+    assert settle(books, "lapsed", "a/b", 1) == 101
+    budgets = ("a", "a/b/c", "a/b-", "a/b0")
+    assert [balance(books, budget)[0] for budget in budgets] == [141, 0, 10, 10]
+
+
+def test_retention_drops_old_rows_totals_and_marks_of_idle_budgets_too(books):
+    settle(books, "brief", "a/idle", 5, keep_days=30)
+    settle(books, "kept", "a/idle", 2, keep_days=90, slot=slot_at("2025-03-13T09:00"))
+    books.mark_alert("a", ("a/idle", NOW.day), "alert", "first")
+
+    settle(books, "soon", "a/busy", 1, slot=slot_at("2025-03-19T09:00"))
+    assert [balance(books, "a/idle", period)[0] for period in NOW.periods] == [7, 7, 7, 5, 5]
+
+    settle(books, "later", "a/busy", 1, slot=slot_at("2025-05-01T09:00"))
+    assert [row.day for row in rows(books, "a/idle")] == ["2025-03-13"]
+    assert [balance(books, "a/idle", period)[0] for period in NOW.periods] == [7, 0, 0, 0, 0]
+    assert books.mark_alert("a", ("a/idle", NOW.day), "alert", "second")
+
+
+def test_a_settle_later_than_the_retention_still_corrects_its_estimate(books):
+    reserve(books, "late", "a", 9, expected=5, lease=ENDED, keep_days=1)
+    settle(books, "now", "a", 10, keep_days=1)
+    settle(books, "later", "a", 100, slot=slot_at("2025-05-01T09:00"))
+    assert settle(books, "late", "a", None) == 110
+    assert [row.tally.cost for row in rows(books, "a")] == [100]
+
+
+def test_a_closed_store_opens_again(books):
+    settle(books, "1", "a", 1)
+    books.store.close()
+    assert settle(books, "2", "a", 1) == 2
+
+
+def test_a_clock_that_runs_fast_drops_nothing_that_is_live(books):
+    today = calendar_for("UTC").now()
+    ahead = slot_of(str(date.fromisoformat(today.day) + timedelta(45)), today.hour + 45 * DAY)
+    settle(books, "right", "a/b", 5, slot=today, keep_days=30)
+    books.credit("a", "a/b", today, 3, None)
+    books.mark_alert("a", ("a/b", today.day), "alert", "first")
+
+    settle(books, "fast", "a/c", 1, slot=ahead, keep_days=30)
+    live = [read(books, "a/b", period) for period in today.periods]
+    assert live == [Balance(Tally(5, calls=1), credits=3)] * 5
+    assert [row.day for row in rows(books, "a/b")] == [today.day]
+    assert not books.mark_alert("a", ("a/b", today.day), "alert", "second")
+
+
+def test_what_is_reserved_does_not_expire(books):
+    reserve(books, "long", "a/b", 9)
+    settle(books, "later", "a", 1, slot=slot_at("2025-05-01T09:00"))
+    assert balance(books, "a/b", NOW.day) == (0, 9)
+    settle(books, "long", "a/b", None)
+    assert balance(books, "a/b", NOW.day) == balance(books, "a/b") == (0, 0)
+
+
+def test_a_negative_charge_corrects_an_estimate(books):
+    settle(books, "guess", "a/b", Tally(10**15, 10**15, output_tokens=4000, calls=1))
+    assert settle(books, "truth", "a/b", Tally(7 - 10**15, -(10**15), output_tokens=-3990)) == 7
+    expected = Tally(7, output_tokens=10, calls=1)
+    assert read(books, "a", NOW.day).tally == expected
+    assert rows(books, "a") == [Row("a", NOW.day, "m", "s", expected)]
+
+
+def test_a_hold_that_never_reached_the_store_releases_nothing(books):
+    reserve(books, "other", "a", 20)
+    assert settle(books, "lost", "a", 3, hold=hold_for("lost", "a", 9)) == 3
+    assert reserve(books, "lost", "a", 9)
+    assert balance(books, "a") == (3, 20)
+
+
+def test_a_call_takes_two_applies_and_no_read(books):
+    store, hold = Mock(wraps=books.store), hold_for("call", "a/b", 9)
+    counted = type(books)(store)
+    counted.reserve(hold, [Limit("a/b", NOW.day, 10, 9)], ALIVE)
+    assert settle(counted, "call", "a/b", 4, hold=hold) == 4
+    assert [name for name, _, _ in store.method_calls] == ["apply", "apply"]
+
+
+def test_a_hold_that_lapses_in_the_middle_of_a_reset_is_not_taken_back_twice(books):
+    reserve(books, "call", "a/b", 9, expected=5)
+    settle(books, "other", "a/b", 1)
+
+    def lapse_then_list(root, top):
+        books.renew("a", ["call"], ENDED)
+        settle(books, "lapses it", "a", None)
+        return books.store.budgets(root, top)
+
+    store = Mock(wraps=books.store, budgets=lapse_then_list)
+    type(books)(store).reset("a", "a/b", NOW, "day")
+    assert settle(books, "call", "a/b", 2) == 2
+    assert balance(books, "a") == (3, 0)
