@@ -21,7 +21,7 @@ def as_html(table: Table) -> str:
         f'<th scope="col" style="{_style(column)};border-bottom:{_RULE}">{column.heading}</th>'
         for column in columns
     )
-    count = len(columns[0].cells) - table.has_total
+    count = len(columns[0].cells) - (1 if table.has_total else 0)
     body = "\n".join(_row(table, index, "") for index in range(count))
     total = _row(table, count, f";font-weight:bold;border-top:{_RULE}") if table.has_total else ""
     caption = f'<caption style="caption-side:top;{_ASIDE}">{escape(table.caption)}</caption>'
@@ -36,7 +36,10 @@ def as_html(table: Table) -> str:
 
 
 def _row(table: Table, index: int, style: str) -> str:
-    cells = (f'<td style="{_style(c)}{style}">{_content(c, index)}</td>' for c in table.columns)
+    cells = (
+        f'<td style="{_style(column)}{style}">{_content(column, index)}</td>'
+        for column in table.columns
+    )
     return f"<tr>{''.join(cells)}</tr>"
 
 
@@ -47,7 +50,8 @@ def _style(column: Column) -> str:
 def _content(column: Column, index: int) -> str:
     if not isinstance(column, Bars):
         return escape(visible(column.cells[index]))
-    if (share := column.cells[index]) is None:
+    share = column.cells[index]
+    if share is None:
         return ""
     width = max(share, 0.01) if share else 0
     return (

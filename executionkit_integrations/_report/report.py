@@ -6,13 +6,15 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
+from .._books.books import Books
 from .._values.money import to_decimal
 from .._values.periods import Per, Slot
 from .._values.usage import Tally
-from ..stores._base import Store
+from .arguments import check_query
+from .budgets import CurrentPeriod
 from .export import as_csv, as_json, figures_of
 from .html import as_html
-from .rows import Breakdown, break_down, check_by, check_days
+from .rows import Breakdown, break_down
 from .table import table_of
 from .text import as_text
 
@@ -46,17 +48,17 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain tuples, so that the pickle names no private class.
-        by, rows, total, covers = self._breakdown
+        by, rows, total, *others = self._breakdown
         plain_rows = [(names, tuple(tally)) for names, tally in rows]
-        return {"_breakdown": (by, plain_rows, tuple(total), covers)}
+        return {"_breakdown": (by, plain_rows, tuple(total), *others)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        by, plain_rows, total, covers = state["_breakdown"]
+        by, plain_rows, total, *others = state["_breakdown"]
         rows = [(names, Tally(*figures)) for names, figures in plain_rows]
-        self._breakdown = Breakdown(by, rows, Tally(*total), covers)
+        self._breakdown = Breakdown(by, rows, Tally(*total), *others)
 
     def __repr__(self) -> str:
-        # The text is bound for `print`, which fails on what its stream cannot encode.
+        # This text is usually printed, and `print` fails on what its stream cannot encode.
         return as_text(table_of(self._breakdown), getattr(sys.stdout, "encoding", None) or "utf-8")
 
     def _repr_html_(self) -> str:
@@ -64,12 +66,16 @@ class Report:
 
 
 def make_report(
-    store: Store,
+    books: Books,
     budget: str,
     slot: Slot,
     per: Per | None,
     by: str | Sequence[str],
     since: date | str | None,
     until: date | str | None,
+    depth: int | None = None,
+    top: int | None = None,
 ) -> Report:
-    return Report(break_down(store, [(budget, slot, per)], check_by(by), check_days(since, until)))
+    books = books if isinstance(books, Books) else Books(books)  # Until the tracker passes books.
+    query = check_query(by, since, until, depth, top)
+    return Report(break_down(books, [CurrentPeriod(budget, slot, per)], query))

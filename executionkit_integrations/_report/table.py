@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._values.money import format_share, to_decimal
-from .rows import NOT_ITEMIZED, Breakdown, sum_of
+from .._values.usage import Tally
+from .rows import NOT_ITEMIZED, Breakdown, Names, rest_name, sum_of
 
 MOST_ROWS = 500
 
+_UNIT_PLACES = 12  # Amounts are in 1e-12.
 _TOKEN_HEADINGS = {
     "input_tokens": "tokens in",
     "output_tokens": "tokens out",
@@ -47,52 +49,38 @@ class Table(NamedTuple):
 
 
 def table_of(breakdown: Breakdown, most_rows: int | None = MOST_ROWS) -> Table:
-    by, rows, total, covers = breakdown
-    notes = _notes(breakdown)
-    blanks = ("",) * (len(by) - 1)
-    lines = [
-        (
-            (NOT_ITEMIZED, *blanks)
-            if set(names) == {NOT_ITEMIZED}
-            else tuple(name or "(none)" for name in names),
-            tally,
-        )
-        for names, tally in rows
-    ]
-    if most_rows and len(lines) > most_rows + 1:
-        rest = [tally for _, tally in lines[most_rows:]]
-        lines[most_rows:] = [((f"({len(rest):,} more)", *blanks), sum_of(rest))]
-    costs = [tally.cost for _, tally in lines]
-    lines.append((("total", *blanks), total))
+    lines = _lines(breakdown, most_rows)
     tallies = [tally for _, tally in lines]
+    total = breakdown.total.cost or None
+    row_shares = [(tally.cost, total) for tally in tallies[:-1]]
     tokens = [
         _tokens(heading, [getattr(tally, field) for tally in tallies])
         for field, heading in _TOKEN_HEADINGS.items()
     ]
+    estimated = amounts("estimated", [tally.estimated or None for tally in tallies])
     columns: list[Column] = [
-        *(Words(name, [names[at] for names, _ in lines]) for at, name in enumerate(by)),
-        amounts("cost", [*costs, total.cost]),
-        *shares("share", [*((cost, total.cost or None) for cost in costs), (0, None)]),
-        Figures("calls", [f"{tally.calls:,}" for tally in tallies]),
-        *in_use([*tokens, amounts("estimated", [tally.estimated or None for tally in tallies])]),
+        Words(dimension, [names[index] for names, _ in lines])
+        for index, dimension in enumerate(breakdown.by)
     ]
-    return Table(covers, columns, True, notes)
+    columns += [
+        amounts("cost", [tally.cost for tally in tallies]),
+        *shares("share", [*row_shares, (0, None)]),  # The total's line shows no share.
+        Figures("calls", [f"{tally.calls:,}" for tally in tallies]),
+        *in_use([*tokens, estimated]),
+    ]
+    return Table(breakdown.covers, columns, True, _notes(breakdown))
 
 
 def amounts(heading: str, units: Sequence[int | None]) -> Figures:
-    """Amounts with the same decimals: four digits of the largest and two of the smallest."""
-    sizes = {abs(amount) for amount in units if amount}
-    places = 2
-    if sizes:
-        wanted = max(16 - len(str(max(sizes))), 14 - len(str(min(sizes))))
-        while places < wanted and any(size % 10 ** (12 - places) for size in sizes):
-            places += 1
-    return Figures(heading, ["" if u is None else f"{to_decimal(u):,.{places}f}" for u in units])
+    """Amounts with the same number of decimals. None is a blank."""
+    places = _decimal_places({abs(amount) for amount in units if amount})
+    cells = ["" if amount is None else f"{to_decimal(amount):,.{places}f}" for amount in units]
+    return Figures(heading, cells)
 
 
 def shares(heading: str, pairs: Sequence[tuple[int, int | None]]) -> tuple[Figures, Bars]:
-    """Each part of its whole, as a percentage and as a bar. A whole of 0 is used up."""
-    ratios = [None if whole is None else part / whole if whole else 1.0 for part, whole in pairs]
+    """Each part of its whole, as a percentage and as a bar."""
+    ratios = [None if whole is None else _ratio(part, whole) for part, whole in pairs]
     return (
         Figures(heading, ["" if ratio is None else format_share(ratio) for ratio in ratios]),
         Bars("", [None if ratio is None or ratio < 0 else min(ratio, 1.0) for ratio in ratios]),
@@ -108,6 +96,45 @@ def visible(text: str) -> str:
 
 def in_use(columns: Sequence[Figures]) -> list[Figures]:
     return [column for column in columns if any(column.cells)]
+
+
+def _lines(breakdown: Breakdown, most_rows: int | None) -> list[tuple[Names, Tally]]:
+    """The rows as a table names them, and then the total."""
+
+    def one_name(name: str) -> Names:
+        return (name, *[""] * (len(breakdown.by) - 1))
+
+    lines = []
+    for names, tally in breakdown.rows:
+        if set(names) == {NOT_ITEMIZED}:
+            lines.append((one_name(NOT_ITEMIZED), tally))
+        else:
+            lines.append((tuple(name or "(none)" for name in names), tally))
+    if breakdown.has_rest:
+        names, tally = lines.pop()
+        lines.append((one_name(names[0]), tally))
+    elif most_rows and len(lines) > most_rows + 1:
+        rest = [tally for _, tally in lines[most_rows:]]
+        lines[most_rows:] = [(one_name(rest_name(len(rest))), sum_of(rest))]
+    return [*lines, (one_name("total"), breakdown.total)]
+
+
+def _decimal_places(sizes: set[int]) -> int:
+    """Enough for four digits of the largest amount and two of the smallest, but no idle zeros."""
+    places = 2
+    if not sizes:
+        return places
+    for_largest = _UNIT_PLACES + 4 - len(str(max(sizes)))
+    for_smallest = _UNIT_PLACES + 2 - len(str(min(sizes)))
+    while places < max(for_largest, for_smallest):
+        if not any(size % 10 ** (_UNIT_PLACES - places) for size in sizes):
+            break
+        places += 1
+    return places
+
+
+def _ratio(part: int, whole: int) -> float:
+    return part / whole if whole else 1.0  # A cap of 0 is used up.
 
 
 def _tokens(heading: str, counts: Sequence[int]) -> Figures:

@@ -19,7 +19,7 @@ def as_text(table: Table, encoding: str) -> str:
     can_draw = all(char.encode(encoding, "ignore") for char in _DRAWING)
     full, empty, dash = _DRAWING if can_draw else _ASCII_DRAWING
     columns = [_draw(column, full, empty, encoding) for column in table.columns]
-    columns = [cells for cells in columns if cells[0]]
+    columns = [cells for cells in columns if cells[0]]  # A column of no bars has no width.
     heading, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
     rule = dash * len(_GAP.join(cells[0] for cells in columns))
     if table.has_total and len(lines) > 1:
@@ -54,11 +54,11 @@ def _bar(share: float, full: str, empty: str) -> str:
 def _name(text: str, encoding: str) -> str:
     text = _writable(visible(text), encoding)
     if _width(text) > _WIDEST_NAME:
-        # Long names tend to differ at their ends, so the middle goes.
+        # Long names tend to differ at their ends, so the middle is cut out.
         half = (_WIDEST_NAME - 3) // 2
         text = f"{_take(text, half)}...{_take(reversed(text), half)[::-1]}"
     if not text.isascii() and any(unicodedata.bidirectional(c) in ("R", "AL") for c in text):
-        # Without it, a terminal that follows the bidi rules would reverse the figures after it.
+        # Without this mark, a terminal may reverse the figures that follow a right-to-left name.
         text += _LEFT_TO_RIGHT_MARK.encode(encoding, "ignore").decode(encoding)
     return text
 
@@ -66,7 +66,8 @@ def _name(text: str, encoding: str) -> str:
 def _take(chars: Iterable[str], room: int) -> str:
     taken = []
     for char in chars:
-        if (room := room - _width(char)) < 0:
+        room -= _width(char)
+        if room < 0:
             break
         taken.append(char)
     return "".join(taken)

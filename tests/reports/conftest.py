@@ -1,10 +1,10 @@
+import time
 from datetime import datetime
 
 import pytest
 
-from executionkit_integrations import CallUsage, CostTracker
-from executionkit_integrations._values import periods as _periods
-from tests.core.calls import metered, spend
+from executionkit_integrations import CostTracker
+from tests.reports.calls import handler_for, spend
 
 
 @pytest.fixture(autouse=True)
@@ -13,27 +13,45 @@ def set_clock(monkeypatch):
 
     def set_to(moment):
         seconds = datetime.fromisoformat(moment).timestamp()
-        monkeypatch.setattr(_periods, "wall_clock", lambda: seconds)
+        monkeypatch.setattr(time, "time", lambda: seconds)
 
     set_to("2031-03-12T10:30Z")
     return set_to
 
 
 @pytest.fixture
-def make_company(set_clock):
+def make_company(set_clock, provider):
     """1.30 in March 2031: 0.60 by alice on two days, 0.20 by bob and 0.50 by the company."""
 
     def make(store):
         company = CostTracker(name="acme", max_cost=10, per="month", store=store)
-        alice = metered(company.child("alice", max_cost=0.8, per="day"))
+        alice = handler_for(company.child("alice", max_cost=0.8, per="day"))
+        bobs_run = handler_for(company.child("bob").child(max_cost=1))
         set_clock("2031-02-28T10:30Z")
-        spend(alice, model="old", output=700)
+        spend(provider, alice, model="old", output=700)
         set_clock("2031-03-11T10:30Z")
-        spend(alice, model="big", step="plan", output=400)
+        spend(provider, alice, model="big", step="plan", output=400)
         set_clock("2031-03-12T10:30Z")
-        spend(alice, model="small", step="plan", usage=CallUsage(1500, 200, 1200, 0, 50))
-        spend(metered(company.child("bob").child(max_cost=1)), model="big", step="act", output=200)
+        details = {"input_tokens": 1500, "cache_read_tokens": 1200, "reasoning_tokens": 50}
+        spend(provider, alice, model="small", step="plan", output=200, **details)
+        spend(provider, bobs_run, model="big", step="act", output=200)
         company.charge(0.5, step="search")
+        return company
+
+    return make
+
+
+@pytest.fixture
+def make_teams():
+    """15 in all: red has 1 of its own, ann 2 and bob 4; blue has cy's 5; the company has 3."""
+
+    def make(store):
+        company = CostTracker(name="acme", store=store)
+        company.charge(3, step="rent")
+        company.child("red").charge(1, step="plan")
+        company.child("red").child("ann").charge(2, step="plan")
+        company.child("red").child("bob").charge(4, step="act")
+        company.child("blue").child("cy").charge(5, step="act")
         return company
 
     return make

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from executionkit_integrations import CostTracker
-from executionkit_integrations._cli import main
-from tests.core.calls import metered, started
 from tests.redis_server import RedisServer
+from tests.reports.calls import running_call
+from tests.reports.command_line import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,11 +34,12 @@ def run_module(*arguments, stdout=subprocess.PIPE, **environment):
     return subprocess.run(command, stdout=stdout, timeout=60, **options)
 
 
-def test_the_default_is_the_tree_with_each_budgets_own_period(shared_url, make_company, report):
-    running = started(metered(make_company(shared_url)))
+def test_the_default_is_the_tree_with_each_budgets_own_period(
+    shared_url, make_company, report, provider
+):
     CostTracker(name="lab", store=shared_url).child("idle").max_cost = 0
-    lines = report(shared_url).splitlines()
-    running.release()
+    with running_call(provider, make_company(shared_url)):
+        lines = report(shared_url).splitlines()
     assert lines == [
         "budget   spent    cap  period      used                    calls  reserved",
         "──────────────────────────────────────────────────────────────────────────",
@@ -117,6 +118,53 @@ def test_many_children_are_shortened_to_the_dearest(shared_url, report):
     assert report(shared_url, "--by", "budget", "--all").count("user") == 600
 
 
+def tree_rows(report, *arguments):
+    rows = json.loads(report(*arguments, "--format", "json"))
+    return [(row["budget"], row["cost"]) for row in rows]
+
+
+@pytest.mark.parametrize("days", [(), ("--since", "2031-03-01")])
+def test_depth_and_top_cut_the_tree(shared_url, make_teams, report, days):
+    make_teams(shared_url)
+    assert tree_rows(report, shared_url, *days, "--depth", "0") == [("acme", "15")]
+    assert tree_rows(report, shared_url, *days, "--depth", "1", "--budget", "acme", "blue") == [
+        ("acme/blue", "5"),
+        ("acme/blue/cy", "5"),
+    ]
+    assert tree_rows(report, shared_url, *days, "--top", "1") == [
+        ("acme", "15"),
+        ("acme/red", "7"),
+        ("acme/red/bob", "4"),
+        ("acme/red/(1 more)", "2"),
+        ("acme/(1 more)", "5"),
+    ]
+    last = report(shared_url, *days, "--depth", "1", "--top", "1").splitlines()[-1]
+    assert last.split()[:3] == ["(1", "more)", "5.00"]
+
+
+def test_depth_and_top_give_the_trackers_own_report(shared_url, make_teams, report):
+    expected = make_teams(shared_url).report("budget", depth=1, top=1)
+    assert report(shared_url, "--by", "budget", "--depth", "1", "--top", "1") == f"{expected}\n"
+
+
+def test_the_tree_shows_the_cap_in_force(shared_url, make_company, report):
+    company = make_company(shared_url)
+    company.child("alice", max_cost=0.8, per="day").credit(1.2)
+    company.override_cap(20)
+    company.credit(6)
+    company.child("bob").override_cap(0)
+    assert report(shared_url).splitlines() == [
+        "budget   spent    cap  override  credits  period      used                    calls",
+        "───────────────────────────────────────────────────────────────────────────────────",
+        "acme      1.30  26.00     20.00     6.00  this month    5%  █░░░░░░░░░░░░░░░      4",
+        "  alice   0.20   2.00               1.20  today        10%  ██░░░░░░░░░░░░░░      1",
+        "  bob     0.20   0.00      0.00           all time    100%  ████████████████      1",
+    ]
+    for days in [(), ("--since", "2031-03-01")]:
+        rows = json.loads(report(shared_url, "--format", "json", *days))
+        assert [row["max_cost"] for row in rows] == ["26", "2", "0"]
+
+
 def test_reading_changes_nothing(tmp_path, sqlite_url, redis_url, shared_redis, report):
     def snapshot():
         files = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
@@ -156,17 +204,34 @@ def test_an_empty_store_says_so(redis_url, report):
         (["report", ":secret@127.0.0.1:6379"], 1, "neither a file nor a URL"),
         (["report", "notes.txt"], 1, "the file is not a budget store"),
         (["report", "mysql://:secret@127.0.0.1"], 1, "unknown scheme 'mysql'"),
+        (["report", "spend.db", "--top", "0"], 2, "top must be at least 1"),
+        (["report", "spend.db", "--top", "all"], 2, "invalid int value"),
+        (["report", "spend.db", "--depth", "-1"], 2, "depth must be at least 0"),
+        (["report", "spend.db", "--depth", "1", "--by", "day"], 2, "by must include 'budget'"),
+        (["cap", "spend.db", "5"], 2, "required: --budget"),
+        (["cap", "spend.db", "-5", "--budget", "default"], 2, "finite and not negative"),
+        (["cap", "spend.db", "inf", "--budget", "default"], 2, "finite and not negative"),
+        (["cap", "spend.db", "5", "--budget", "default", ""], 2, "name must have 1 to 256"),
+        (["cap", "spend.db", "5", "--budget", *["default"] * 17], 2, "nest at most 16"),
+        (["cap", "spend.db", "redis://:secret@127.0.0.1", "--budget", "default"], 2, "AMOUNT must"),
+        (["cap", "sqlite:///absent.db", "5", "--budget", "default"], 1, "does not exist"),
+        (["cap", "notes.txt", "5", "--budget", "default"], 1, "the file is not a budget store"),
+        (["credit", "spend.db", "$5", "--budget", "default"], 2, "no currency sign"),
+        (["credit", "spend.db", "none", "--budget", "default"], 2, "AMOUNT must be a plain"),
+        (["credit", "spend.db", "5", "--budget", "default", "--id", ""], 2, "--id must have"),
+        (["credit", "sqlite:///absent.db", "5", "--budget", "default"], 1, "does not exist"),
+        (["forget", "sqlite:///absent.db", "--budget", "default", "--yes"], 1, "does not exist"),
+        (["forget", "spend.db", "--budget", "default", "ann"], 1, "has no budget default/ann"),
     ],
 )
 def test_an_error_is_one_line(tmp_path, monkeypatch, capsys, arguments, status, message):
     monkeypatch.chdir(tmp_path)
     CostTracker(store="sqlite:///spend.db").charge(1)
     Path("notes.txt").write_text("Not a database at all.")
-    with pytest.raises(SystemExit) as caught:
-        sys.exit(main(arguments))
+    code = main(arguments)
     out, err = capsys.readouterr()
     [line] = err.splitlines()
-    assert (caught.value.code, out) == (status, "")
+    assert (code, out) == (status, "")
     assert line.startswith("executionkit-cost: error: ")
     assert message in line
     assert "secret" not in line

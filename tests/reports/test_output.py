@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from executionkit_integrations import CallUsage, CostTracker, CostWarning
-from executionkit_integrations._report.table import MOST_ROWS
-from executionkit_integrations._values.usage import Reply
-from tests.core.calls import metered, spend, started
+from executionkit_integrations import CostTracker, CostWarning
+from tests.reports.calls import handler_for, running_call, spend
+
+MOST_ROWS = 500
 
 
 def report_of(amounts, by="step"):
@@ -145,25 +145,32 @@ def test_a_long_table_is_folded_and_exports_are_not():
     assert len(report.to_dicts()) == MOST_ROWS + 30
 
 
-def test_a_tracker_prints_as_one_line(store_url, make_company):
+def test_a_table_names_the_rest_once_and_is_not_folded_again():
+    tracker = CostTracker()
+    for number in range(MOST_ROWS + 30):
+        tracker.child(f"user {number}").charge(1)
+    lines = printed(tracker.report(["budget", "step"], top=MOST_ROWS + 20))
+    assert lines[-3].split()[:3] == ["(10", "more)", "10.00"]
+
+
+def test_a_tracker_prints_as_one_line(store_url, make_company, provider):
     company = make_company(store_url)
     with pytest.warns(CostWarning):
-        started(metered(company)).end(Reply(CallUsage(0, 200), doubt="it was cut."))
-    running = started(metered(company))
-    line = str(company)
-    running.release()
+        spend(provider, handler_for(company, tokenizer=str.split), output=200, usage="never")
+    with running_call(provider, company):
+        line, usage = str(company), company.usage
     money, tokens, period = line.split("; ")
     assert money == (
         "Budget 'acme': spent 1.50 of 10.00 (15%) in 5 calls, 0.20 of it estimated, "
         "with 0.10 reserved"
     )
-    assert tokens == f"{company.usage.input_tokens:,} tokens in, 1,000 out"
+    assert tokens == f"{usage.input_tokens:,} tokens in, 1,000 out"
     assert period == "renews 2031-04-01 00:00+00:00"
 
 
-def test_a_tracker_prints_tiny_costs_and_odd_names():
+def test_a_tracker_prints_tiny_costs_and_odd_names(provider):
     tracker = CostTracker(name="a\nb", max_cost=1)
-    spend(metered(tracker, input_rate=3e-9, output_rate=0))
+    spend(provider, handler_for(tracker, input_rate=3e-9, output_rate=0))
     assert str(tracker) == (
         r"Budget 'a\nb': spent 0.00000003 of 1.00 (<1%) in 1 call; 10 tokens in, 100 out"
     )

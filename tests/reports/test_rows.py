@@ -1,13 +1,16 @@
 from datetime import date, datetime
 from decimal import Decimal
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 
-from executionkit_integrations import CallUsage, CostTracker, CostWarning
-from executionkit_integrations._values.usage import Reply
-from executionkit_integrations.stores._base import MAX_STEPS_PER_DAY
-from tests.core.calls import metered, spend, started
+from executionkit_integrations import CostTracker, CostWarning
+from executionkit_integrations._books.books import Books
+from executionkit_integrations.langchain import MeteredEmbeddings
+from tests.loopback import Reply, langchain_models
+from tests.reports.calls import handler_for, spend
+
+MAX_STEPS_PER_DAY = 200
 
 
 def costs(report, *by):
@@ -86,6 +89,7 @@ def test_an_hourly_budget_reports_this_hour(store_url, set_clock):
 
 def test_rows_past_retention_leave_one_row_that_keeps_the_sum(store_url, set_clock):
     tracker = CostTracker(name="t", retention_days=1, store=store_url)
+    set_clock("2020-03-12T10:30Z")  # A store drops rows by its own clock, which we cannot set.
     tracker.child("a").charge(1, step="old")
     set_clock("2031-04-12T10:30Z")
     tracker.child("a").charge(2, step="new")
@@ -106,15 +110,20 @@ def test_rows_past_retention_leave_one_row_that_keeps_the_sum(store_url, set_clo
 def test_a_write_during_a_report_makes_no_remainder(monkeypatch, meanwhile, expected):
     tracker = CostTracker()
     tracker.charge(1)
-    kind = type(tracker._budget.ledger.store)
-    rows = kind.rows
-    monkeypatch.setattr(kind, "rows", lambda *a, **k: (meanwhile(tracker), rows(*a, **k))[1])
+    sums = Books.sums
+
+    # No public name can put a write between a report's read of the total and of the rows.
+    def sums_after_a_write(*arguments, **options):
+        meanwhile(tracker)
+        return sums(*arguments, **options)
+
+    monkeypatch.setattr(Books, "sums", sums_after_a_write)
     assert costs(tracker.report(), "model") == expected
 
 
-def test_a_call_in_two_sibling_budgets_counts_once_in_their_parent(store_url):
+def test_a_call_in_two_sibling_budgets_counts_once_in_their_parent(store_url, provider):
     company = CostTracker(name="acme", store=store_url)
-    spend(metered(company.child("team")), metered(company.child("user")))
+    spend(provider, handler_for(company.child("team")), handler_for(company.child("user")))
     report = company.report("budget")
     assert costs(report, "budget") == [("acme/team", "0.1"), ("acme/user", "0.1"), ("acme", "-0.1")]
     assert report.total == Decimal("0.1")
@@ -133,14 +142,15 @@ def test_a_slash_in_a_name_is_not_a_path(store_url):
     ]
 
 
-def test_estimated_and_unpriced_parts_are_shown(store_url):
+def test_estimated_and_unpriced_parts_are_shown(store_url, provider):
     tracker = CostTracker(store=store_url)
-    handler = metered(tracker)
-    spend(handler)
+    handler = handler_for(tracker, tokenizer=str.split)
+    spend(provider, handler)
     with pytest.warns(CostWarning, match="is an estimate"):
-        started(handler).end(Reply(CallUsage(10, 30), doubt="it was cut."))
+        spend(provider, handler, output=30, usage="never")
+    provider.script(Reply(input_tokens=70))
     with pytest.warns(CostWarning, match="has no rate"):
-        spend(handler, model="embed", embedding=True, usage=CallUsage(embedding_tokens=70))
+        MeteredEmbeddings(langchain_models.openai_embeddings(provider), handler).embed_query("Hi")
     chat, embed = tracker.report().to_dicts()
     assert (chat["cost"], chat["estimated"]) == (Decimal("0.13"), Decimal("0.03"))
     assert (embed["cost"], embed["embedding_tokens"], embed["unpriced_tokens"]) == (0, 70, 70)
@@ -154,6 +164,81 @@ def test_steps_past_the_limit_fold_into_one_row(store_url):
         tracker.charge(1, step=f"step {number}")
     rows = costs(tracker.report("step"), "step")
     assert (rows[0], len(rows)) == (("(other)", "7"), MAX_STEPS_PER_DAY + 1)
+
+
+@pytest.mark.parametrize(
+    ("depth", "expected"),
+    [
+        (0, [("acme", "15")]),
+        (1, [("acme/red", "7"), ("acme/blue", "5"), ("acme", "3")]),
+        (
+            2,
+            [
+                ("acme/blue/cy", "5"),
+                ("acme/red/bob", "4"),
+                ("acme", "3"),
+                ("acme/red/ann", "2"),
+                ("acme/red", "1"),
+            ],
+        ),
+    ],
+)
+def test_depth_rolls_deeper_budgets_up(store_url, make_teams, depth, expected):
+    company = make_teams(store_url)
+    assert costs(company.report("budget", depth=depth), "budget") == expected
+    assert costs(company.report("budget", depth=depth, since="2031-03-01"), "budget") == expected
+
+
+def test_depth_counts_from_the_budget_that_is_asked(store_url, make_teams):
+    report = make_teams(store_url).child("red").report(["step", "budget"], depth=1)
+    assert costs(report, "step", "budget") == [
+        ("act", "acme/red/bob", "4"),
+        ("plan", "acme/red/ann", "2"),
+        ("plan", "acme/red", "1"),
+    ]
+
+
+def test_top_keeps_the_dearest_rows_and_one_for_the_rest(store_url, make_teams):
+    report = make_teams(store_url).report("budget", top=2)
+    assert costs(report, "budget") == [
+        ("acme/blue/cy", "5"),
+        ("acme/red/bob", "4"),
+        ("(3 more)", "6"),
+    ]
+    assert [row["calls"] for row in report.to_dicts()] == [1, 1, 3]
+    assert report.total == 15
+
+
+def test_every_figure_still_sums_to_the_total_under_any_depth_and_top(make_company):
+    company = make_company(None)
+    [whole] = company.report("budget", depth=0).to_dicts()
+    for by in permutations(["model", "step", "budget", "day"], 2):
+        for top, depth in product(range(1, 6), [None, 0, 1] if "budget" in by else [None]):
+            rows = company.report(by, depth=depth, top=top).to_dicts()
+            every_row = company.report(by, depth=depth).to_dicts()
+            assert len(rows) == min(top + 1, len(every_row))
+            dearest = sorted(row["cost"] for row in every_row)[-top:]
+            assert sorted(row["cost"] for row in rows[:top]) == dearest
+            for figure in whole.keys() - {"budget"}:
+                assert sum(row[figure] for row in rows) == whole[figure]
+
+
+def test_the_dearest_days_stay_in_order(set_clock):
+    tracker = CostTracker()
+    for day, amount in [(1, 5), (2, 1), (3, 9)]:
+        set_clock(f"2031-03-0{day}T10:30Z")
+        tracker.charge(amount)
+    expected = [("2031-03-01", "5"), ("2031-03-03", "9"), ("(1 more)", "1")]
+    assert costs(tracker.report("day", top=2), "day") == expected
+
+
+def test_what_is_not_itemized_is_part_of_the_rest(set_clock):
+    tracker = CostTracker(retention_days=1)
+    tracker.charge(9, step="old")
+    set_clock("2031-04-12T10:30Z")
+    tracker.charge(2, step="new")
+    assert costs(tracker.report("step", top=1), "step") == [("new", "2"), ("(1 more)", "9")]
+    assert costs(tracker.report("step", top=2), "step") == [("new", "2"), ("(not itemized)", "9")]
 
 
 def test_the_largest_and_smallest_amounts_stay_exact(store_url):
@@ -172,6 +257,12 @@ def test_the_largest_and_smallest_amounts_stay_exact(store_url):
         ({"since": "01/02/2031"}, ValueError, "since must be a date written as YYYY-MM-DD"),
         ({"until": datetime(2031, 1, 1)}, TypeError, "until must be a date"),
         ({"since": "2031-02-02", "until": "2031-02-01"}, ValueError, "is after until"),
+        ({"depth": 1}, ValueError, "by must include 'budget'"),
+        ({"by": "budget", "depth": -1}, ValueError, "depth must be at least 0"),
+        ({"by": "budget", "depth": 1.0}, TypeError, "depth must be a whole number"),
+        ({"top": 0}, ValueError, "top must be at least 1"),
+        ({"top": "20"}, TypeError, "top must be a whole number"),
+        ({"top": True}, TypeError, "top must be a whole number"),
     ],
 )
 def test_bad_arguments_are_named(arguments, kind, message):

@@ -1,0 +1,74 @@
+"""The commands that change a budget: `cap`, `credit` and `forget`."""
+
+from argparse import Namespace
+
+from .._books.books import Books
+from .._report.budgets import parent_of, path_of, root_of
+from ..stores._types import Label
+from .nodes import NO_LABEL, Node, calendar_named, current_period
+from .terminal import complain, confirm, show
+from .tree import no_such_budget
+from .tree_output import table_of_budget
+
+
+def cap(books: Books, options: Namespace) -> None:
+    key = options.budget
+    label = _label_for_a_change(books, key)
+    _show(books, key, label, "Before")
+    books.override_cap(root_of(key), key, options.amount)
+    _show(books, key, label, "After")
+
+
+def credit(books: Books, options: Namespace) -> None:
+    key = options.budget
+    label = _label_for_a_change(books, key)
+    if not calendar_named(label.timezone):
+        raise ValueError(
+            f"The budget's time zone {label.timezone!r} is not known here, so a credit could land "
+            "in the wrong period. Install tzdata, or call tracker.credit() from your own code."
+        )
+    _show(books, key, label, "Before")
+    slot = current_period(key, label).slot
+    has_counted = books.credit(root_of(key), key, slot, options.amount, options.id)
+    after = _show(books, key, label, "After")
+    if not has_counted:
+        complain("warning: This budget has had a credit with that id, so nothing was added.")
+    if after.cap is None:
+        complain("warning: No cap is stored for this budget, and a credit does not give it one.")
+
+
+def forget(books: Books, options: Namespace) -> None:
+    key = options.budget
+    if not books.exists(key):
+        raise no_such_budget(key)
+    _show(books, key, _label_of(books, key), "Before")
+    if not (options.yes or confirm(f"Forget {path_of(key)} and every budget in it, for good?")):
+        raise ValueError("Nothing was forgotten. Answer yes, or add --yes.")
+    books.forget(root_of(key), key)
+    _show(books, key, NO_LABEL, "After")
+
+
+def _label_for_a_change(books: Books, key: str) -> Label:
+    """A child may be new, as a user can pay or be blocked before their first call."""
+    if not books.exists(root_of(key)):
+        raise no_such_budget(root_of(key))
+    if not books.exists(key):
+        complain(f"warning: The store had no budget {path_of(key)} until now. Check the name.")
+    return _label_of(books, key)
+
+
+def _label_of(books: Books, key: str) -> Label:
+    """A budget with no label has no cap or period on record, and is in its parent's time zone."""
+    # Budgets are listed in the order of their keys, so this one comes before its descendants.
+    first_key, label = next(books.budgets(key), (key, None))
+    if label and first_key == key:
+        return label
+    parent = parent_of(key)
+    return NO_LABEL._replace(timezone=_label_of(books, parent).timezone) if parent else NO_LABEL
+
+
+def _show(books: Books, key: str, label: Label, caption: str) -> Node:
+    [balance] = books.read(root_of(key), [current_period(key, label).account])
+    node = Node(key, label, balance)
+    show(table_of_budget(node, caption))
+    return node

@@ -1,0 +1,51 @@
+"""Runs a command on a store that exists, and turns its failure into one line and a status."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+
+from .._books.books import Books
+from .._values.errors import StoreUnavailableError
+from ..stores._open import open_store
+from . import changes, report
+from .arguments import parse
+from .terminal import complain
+
+_STORE_TIMEOUT = 5.0
+_COMMANDS = {
+    "report": report.report,
+    "cap": changes.cap,
+    "credit": changes.credit,
+    "forget": changes.forget,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status. Bad arguments exit with 2."""
+    options = parse(argv)
+    try:
+        store = open_store(
+            _url_of(options.store),
+            timeout=_STORE_TIMEOUT,
+            access="read" if options.command == "report" else "write",
+        )
+        with closing(store):
+            _COMMANDS[options.command](Books(store), options)
+    except (StoreUnavailableError, ValueError, ImportError, OSError) as error:
+        complain(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _url_of(store: str) -> str:
+    if os.path.isfile(store):
+        return f"sqlite:///{store}"
+    if "://" in store:
+        return store
+    # The text is not quoted back, as a URL that lacks its scheme may hold a password.
+    raise ValueError(
+        "STORE is neither a file nor a URL. Check the path of the SQLite file, "
+        "or give a URL such as redis://host:6379 or postgresql://host/app."
+    )

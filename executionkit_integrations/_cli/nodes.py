@@ -1,0 +1,42 @@
+"""A budget as the command line sees it: from the store alone, without the code that set it up."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+
+from .._report.budgets import CurrentPeriod
+from .._values.periods import Calendar, calendar_for
+from ..stores._types import Balance, Label
+
+NO_LABEL = Label(None, None, "UTC")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One budget's figures, its descendants included."""
+
+    key: str
+    label: Label
+    balance: Balance
+    is_rest: bool = False  # Whether it stands for all the children that `--top` left out.
+
+    @property
+    def cap(self) -> int | None:
+        return self.balance.cap_in_force(self.label.max_cost)
+
+
+def current_period(key: str, label: Label) -> CurrentPeriod:
+    """In UTC, if the label's time zone is not known here."""
+    calendar = calendar_named(label.timezone) or calendar_for("UTC")
+    return CurrentPeriod(key, calendar.now(), label.per)
+
+
+@cache
+def calendar_named(zone: str) -> Calendar | None:
+    """None if the zone is not known here."""
+    try:
+        if zone.startswith(("UTC+", "UTC-")):  # This is how Python names a fixed offset.
+            return calendar_for(datetime.strptime(zone, "UTC%z").tzinfo)
+        return calendar_for(zone)
+    except ValueError:
+        return None
