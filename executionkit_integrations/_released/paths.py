@@ -6,7 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from . import stand_ins, upgrades
+from . import redis_settings, stand_ins, upgrades
 from .stand_ins import PACKAGE, Bag, Row, public
 
 _ERRORS = (
@@ -40,6 +40,7 @@ def _folders_now() -> dict[str, dict[str, Any]]:
         "_pricing": {"FunctionPrice": Bag, "RatePrice": Bag},
         "_report": {"Report": public("Report")},
         "_tracker": {"CostTracker": public("CostTracker")},
+        "stores._redis": {"_unpickle": redis_settings.target},
     }
 
 
@@ -68,4 +69,10 @@ def _gone() -> dict[str, dict[str, Any]]:
             "Usage": stand_ins.value("Usage", _USAGE_FIELDS),
         },
         "_warn": {"WarnOnce": Bag},
+        "llama_index._gate": {"Gate": upgrades.llama_index_gate},
+        "llama_index._workers": {"_LostPrices": stand_ins.LostPrices},
+        "stores._redis_settings": {
+            "Settings": Bag,
+            "_after_handshake": redis_settings.after_handshake,
+        },
     }
