@@ -9,7 +9,7 @@ from langchain_core.runnables import RunnableBinding
 
 from .._meter.request import Request
 from .._providers.shapes import part
-from . import _internals
+from ._internals import models
 from ._request import LIMITS, NESTED_OPTIONS, limit_in
 
 _LOWEST_ON_THE_RESPONSES_API = 16
@@ -42,14 +42,14 @@ def copy_for_one_call(
     if not changes:
         return model, settings, Steering()  # A copy would lose a stateful model's state.
     copy = model.model_copy(update=changes)
-    _internals.forget_description(copy)
+    models.forget_description(copy)
     return copy, settings, Steering(copy if may_lower and _limit_field(copy) else None)
 
 
-def look_closer(request: Request) -> tuple[Request, Any]:
+def with_true_limit(request: Request) -> tuple[Request, Any]:
     """For "before_limit". Returns the request, and its model if the limit can be lowered."""
     steering = STEERING.get()
-    model, keywords = _internals.calling_model()
+    model, keywords = models.calling_model()
     if model is None:
         return request, None
     # Ollama's start shows no limit, nor a text model's the one that it was called with.
@@ -64,7 +64,7 @@ def set_limit(model: Any, limit: int) -> None:
     """`model` is our own copy, but the dicts in it are the user's."""
     vars(model).update(_lowered(vars(model), limit), **{_limit_field(model): limit})
     model.model_fields_set.add(_limit_field(model))
-    _internals.forget_description(model)
+    models.forget_description(model)
 
 
 def _lowered(options: Mapping[str, Any], limit: int) -> dict[str, Any]:

@@ -1,24 +1,27 @@
 """Which run an event is about: the open ones, and those that ended lately."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .._tracker.route import BudgetId
-from . import _internals
+from ._internals.dispatch import calling_manager
+
+if TYPE_CHECKING:
+    from ._runs import Run
 
 _MOST_RECENT = 1024
 
-open_runs: dict[object, Any] = {}
-recent: OrderedDict[object, Sequence[BudgetId]] = OrderedDict()  # With where each counted.
+open_runs: dict[Hashable, "Run"] = {}
+# Each of our handlers hears a run's end. The first counts it, and notes here in which budgets.
+recent: OrderedDict[Hashable, Sequence[Any]] = OrderedDict()
 _ids_are_reused = False
 
 
 class _Twin:
     """The key of a run to which the user gave another run's id. Each has its own handler list."""
 
-    def __init__(self, key: object, manager: Any) -> None:
-        self._handlers = getattr(manager, "handlers", None)
+    def __init__(self, key: Hashable, manager: Any) -> None:
+        self._handlers = getattr(manager, "handlers", None)  # Kept, so that its id is not reused.
         self._identity = (key, id(self._handlers))
 
     def __hash__(self) -> int:
@@ -28,25 +31,33 @@ class _Twin:
         return isinstance(other, _Twin) and other._identity == self._identity
 
 
-def key_of(run_id: Any, manager: Any = None) -> object:
+def key_of(run_id: Any, manager: Any = None) -> Hashable:
     """`manager` is the run's callback manager, if it is not the one that is calling us."""
     # We hold no reference to the id itself, so as to see when LangChain drops it.
-    key = getattr(run_id, "int", run_id)
+    key: Hashable = getattr(run_id, "int", run_id)
     if _ids_are_reused:
-        twin = _Twin(key, manager or _internals.calling_manager())
+        twin = _Twin(key, manager or calling_manager())
         if twin in open_runs or twin in recent:
             return twin
     return key
 
 
-def twin_of(key: object) -> object:
-    """In a start callback: another key, as this one is taken."""
+def find(run_id: Any, manager: Any = None) -> "Run | None":
+    """The open run with this id."""
+    return open_runs.get(key_of(run_id, manager))
+
+
+def add(run: "Run") -> None:
+    """In a start callback: note that a run is open, under another key if its own is taken."""
     global _ids_are_reused
-    _ids_are_reused = True
-    return key if isinstance(key, _Twin) else _Twin(key, _internals.calling_manager())
+    if run.key in recent or open_runs.setdefault(run.key, run) is not run:
+        _ids_are_reused = True
+        if not isinstance(run.key, _Twin):
+            run.key = _Twin(run.key, calling_manager())
+        open_runs[run.key] = run
 
 
-def remember(key: object, counted_in: Sequence[BudgetId]) -> None:
-    recent[key] = counted_in
+def remember(key: Hashable, budget_ids: Sequence[Any]) -> None:
+    recent[key] = budget_ids
     if len(recent) > _MOST_RECENT:
         recent.popitem(last=False)

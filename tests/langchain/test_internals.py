@@ -1,4 +1,4 @@
-"""Each thing that _internals.py assumes of LangChain. A failure here says which has changed."""
+"""Each thing that _internals/ assumes of LangChain. A failure here says which has changed."""
 
 import asyncio
 import inspect
@@ -8,7 +8,7 @@ import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel
 
-from executionkit_integrations.langchain import _internals
+from executionkit_integrations.langchain._internals import dispatch, models
 from tests.loopback import langchain_models
 
 from .helpers import BOTH, Rival, auntil, prompts, reply, run, using
@@ -38,7 +38,7 @@ async def test_only_the_async_dispatcher_gets_the_coroutine(provider, factory, m
 
     class Chooser(BaseCallbackHandler):
         run_inline = True
-        on_llm_start = on_chat_model_start = on_llm_end = _internals.sync_or_async(
+        on_llm_start = on_chat_model_start = on_llm_end = dispatch.sync_or_async(
             lambda self, *args, **kwargs: heard.append("plain"), awaited
         )
 
@@ -55,7 +55,7 @@ async def test_only_the_async_dispatcher_gets_the_coroutine(provider, factory, m
 @pytest.mark.parametrize("mode", MODES)
 def test_a_start_can_see_its_model_and_keywords(provider, factory, mode):
     model = getattr(langchain_models, factory)(provider)
-    probe = Probe(lambda *args, **kwargs: _internals.calling_model())
+    probe = Probe(lambda *args, **kwargs: models.calling_model())
     run(mode, model.bind(seed=7), "Hi", using(probe))
     [(found, keywords)] = probe.seen
     is_hidden = (factory, mode) == ("openai_completions", "ainvoke")
@@ -66,7 +66,7 @@ def test_a_start_can_see_its_model_and_keywords(provider, factory, mode):
 @pytest.mark.parametrize("mode", ["stream", "astream"])
 def test_a_runs_events_share_a_handler_list_that_no_other_run_has(provider, factory, mode):
     events = ("on_chat_model_start", "on_llm_start", "on_llm_new_token", "on_llm_end")
-    probe = Probe(lambda *args, **kwargs: _internals.calling_manager().handlers, *events)
+    probe = Probe(lambda *args, **kwargs: dispatch.calling_manager().handlers, *events)
     config = using(probe)
     for _ in range(2):
         run(mode, getattr(langchain_models, factory)(provider), "Hi", config)
@@ -83,7 +83,7 @@ def test_a_handler_can_move_ahead_and_each_still_hears_one_start(model, mode):
         _start_chat = None
 
     mover = Mover(lambda *a, **k: order.append("b"), "on_llm_end")
-    mover.on_chat_model_start = lambda *a, **k: order.append(_internals.go_ahead_of_rivals(mover))
+    mover.on_chat_model_start = lambda *a, **k: order.append(dispatch.go_ahead_of_rivals(mover))
     config = using(first, mover, last)
     run(mode, model, "Hi", config)
     assert order == ["a", True, "c", "b", "a", "c"]
@@ -92,8 +92,8 @@ def test_a_handler_can_move_ahead_and_each_still_hears_one_start(model, mode):
 
 @pytest.mark.parametrize("mode", ["invoke", "stream"])
 def test_a_start_can_see_the_run_of_a_model_around_it(model, mode):
-    inner = Probe(lambda *args, **kwargs: _internals.enclosing_model())
-    outer = Probe(lambda *args, run_id, **kwargs: (run_id, _internals.enclosing_model()))
+    inner = Probe(lambda *args, **kwargs: models.enclosing_model())
+    outer = Probe(lambda *args, run_id, **kwargs: (run_id, models.enclosing_model()))
 
     class Wrapper(FakeListChatModel):
         def _call(self, *args, **kwargs):
@@ -111,7 +111,7 @@ def test_a_start_can_see_the_run_of_a_model_around_it(model, mode):
 @either_kind
 async def test_a_stream_shows_whether_it_waits_for_its_reader(provider, factory):
     model = getattr(langchain_models, factory)(provider)
-    probe = Probe(lambda *a, **k: (w := _internals.reader_watch(), w()), "on_llm_new_token")
+    probe = Probe(lambda *a, **k: (w := models.reader_watch(), w()), "on_llm_new_token")
     for _ in model.stream("Hi", using(probe)):
         assert not probe.seen or probe.seen[0][0]()
     first_async = len(probe.seen)
@@ -123,13 +123,13 @@ async def test_a_stream_shows_whether_it_waits_for_its_reader(provider, factory)
 
 @pytest.mark.parametrize("mode", BOTH)
 def test_a_stream_inside_invoke_never_waits_for_a_reader(provider, mode):
-    probe = Probe(lambda *args, **kwargs: _internals.reader_watch(), "on_llm_new_token")
+    probe = Probe(lambda *args, **kwargs: models.reader_watch(), "on_llm_new_token")
     run(mode, langchain_models.openai_chat(provider, streaming=True), "Hi", using(probe))
     assert not probe.seen[0]()
 
 
 def test_a_batchs_first_end_can_see_all_its_results(provider, model):
-    probe = Probe(lambda *args, **kwargs: len(_internals.all_results()), "on_llm_end")
+    probe = Probe(lambda *args, **kwargs: len(models.all_results()), "on_llm_end")
     model.generate(prompts("a", "b"), callbacks=[probe])
     langchain_models.openai_completions(provider).generate(list("abc"), callbacks=[probe])
     assert probe.seen == [2, 2, 3, 3, 3]
@@ -145,7 +145,7 @@ def test_a_batchs_first_end_can_see_all_its_results(provider, model):
 )
 def test_a_batchs_error_shows_the_results_before_it(provider, factory, options, inputs):
     provider.script(reply(text="one"), reply(text="two"), reply(status=400))
-    probe = Probe(lambda error, **kwargs: _internals.finished_results(error), "on_llm_error")
+    probe = Probe(lambda error, **kwargs: models.finished_results(error), "on_llm_error")
     with pytest.raises(Exception, match="asked for this error"):
         getattr(langchain_models, factory)(provider, **options).generate(inputs, callbacks=[probe])
     assert [result.generations[0][0].text for result in probe.seen[0]] == ["one", "two"]
@@ -158,7 +158,7 @@ def test_an_error_at_a_start_shows_its_run(provider, factory, mode):
     rival = Rival("on_chat_model_start" if factory == "openai_chat" else "on_llm_start")
     with pytest.raises(PermissionError) as caught:
         run(mode, getattr(langchain_models, factory)(provider), "Hi", using(probe, rival))
-    found = {(run_id, was_sent) for run_id, _, was_sent in _internals.broken_runs(caught.value)}
+    found = {(run_id, was_sent) for run_id, _, was_sent in models.broken_runs(caught.value)}
     assert found == {(probe.seen[0], False)}
 
 
@@ -170,13 +170,13 @@ async def test_it_is_known_whether_a_cancelled_call_is_reported(provider, model)
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
-    assert bool(probe.seen) == _internals.REPORTS_CANCELS
+    assert bool(probe.seen) == models.REPORTS_CANCELS
 
 
 def test_a_changed_copy_of_a_model_describes_itself_anew(model):
     probe = Probe(lambda serialized, *args, **kwargs: serialized["kwargs"]["max_tokens"])
     model.invoke("Hi", using(probe))
     changed = model.model_copy(update={"max_tokens": 7})
-    _internals.forget_description(changed)
+    models.forget_description(changed)
     changed.invoke("Hi", using(probe))
     assert probe.seen == [20, 7]
