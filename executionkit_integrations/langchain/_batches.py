@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 class Prompts:
     """What the runs of one `generate` share."""
 
-    def __init__(self, size: int, options: object, is_sent_in_turn: bool) -> None:
+    def __init__(self, size: int, options: object, is_text: bool, is_async: bool) -> None:
         self.batch = Batch(size)
-        self.is_sent_in_turn = is_sent_in_turn  # If so, one failure leaves the later ones unsent.
+        self.is_text = is_text  # A text model may send all its prompts in one request.
+        # Sync chat sends one prompt at a time, so a failure leaves the later ones unsent.
+        self.is_sent_in_turn = not (is_text or is_async)
         self.runs: list[Run] = []
         self.open = 0
         self.counted_by: set[Meter] = set()  # The meters that have had a reply's usage.
@@ -43,9 +45,11 @@ class Prompts:
 _by_options: WeakValueDictionary[int, Prompts] = WeakValueDictionary()
 
 
-def prompts_of(event: Mapping[str, Any], is_sent_in_turn: bool = False) -> Prompts | None:
+def prompts_of(
+    event: Mapping[str, Any], is_text: bool = False, is_async: bool = False
+) -> Prompts | None:
     """The batch that a start event belongs to, if any."""
     size, options = event.get("batch_size", 1), event.get("invocation_params")
     if size < 2 or options is None:
         return None
-    return _by_options.setdefault(id(options), Prompts(size, options, is_sent_in_turn))
+    return _by_options.setdefault(id(options), Prompts(size, options, is_text, is_async))

@@ -1,21 +1,19 @@
 """Output limits that a start event does not show, and the lowering of one for the middleware."""
 
-from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from langchain_core.runnables import RunnableBinding
 
 from .._meter.request import Request
-from .._providers.shapes import part
+from .._providers import options
 from ._internals import models
-from ._request import LIMITS, NESTED_OPTIONS, limit_in
-
-_LOWEST_ON_THE_RESPONSES_API = 16
+from ._request import largest_limit
 
 
-class Steering(NamedTuple):
+@dataclass(frozen=True)
+class Steering:
     """Set while `BudgetMiddleware` runs a model or a tool. End events then raise nothing."""
 
     model: Any = None  # A copy made for this one call, so that its limit can be lowered.
@@ -31,57 +29,47 @@ def copy_for_one_call(
     if isinstance(model, RunnableBinding):
         bound, settings, steering = copy_for_one_call(model.bound, settings, may_lower)
         return model.model_copy(update={"bound": bound}), settings, steering
-    fields = vars(model)
     changes: dict[str, Any] = {}
-    if not fields.get("stream_usage", True):
+    if not vars(model).get("stream_usage", True):
         changes["stream_usage"] = True
-    if may_lower and (name := _limit_field(model)):
-        given = {key: settings[key] for key in LIMITS if key in settings}
-        changes[name] = limit_in(given) or fields[name]
-        settings = {key: value for key, value in settings.items() if key not in given}
+    limit_field = _limit_field(model) if may_lower else ""
+    if limit_field:
+        # A limit among the call's settings would override the lowered one, so it moves here.
+        given = {name: settings[name] for name in options.LIMITS if name in settings}
+        changes[limit_field] = options.output_limit(given) or vars(model)[limit_field]
+        settings = {name: value for name, value in settings.items() if name not in given}
     if not changes:
         return model, settings, Steering()  # A copy would lose a stateful model's state.
-    copy = model.model_copy(update=changes)
-    models.forget_description(copy)
-    return copy, settings, Steering(copy if may_lower and _limit_field(copy) else None)
+    copy = model.model_copy()
+    models.set_fields(copy, changes)
+    return copy, settings, Steering(copy if limit_field else None)
 
 
 def with_true_limit(request: Request) -> tuple[Request, Any]:
     """For "before_limit". Returns the request, and its model if the limit can be lowered."""
-    steering = STEERING.get()
     model, keywords = models.calling_model()
     if model is None:
         return request, None
     # Ollama's start shows no limit, nor a text model's the one that it was called with.
-    limit = max(request.output_limit or 0, limit_in(keywords)) or limit_in(vars(model))
-    request = replace(request, output_limit=limit or None)
-    if steering is None or model is not steering.model or limit_in(keywords):
+    limit = largest_limit({"max_tokens": request.output_limit}, keywords)
+    request = replace(request, output_limit=limit or options.output_limit(vars(model)))
+    steering = STEERING.get()
+    if steering is None or model is not steering.model or options.output_limit(keywords):
         return request, None
-    return replace(request, lowest_limit=_lowest_limit(vars(model) | keywords)), model
+    # An OpenAI model may choose the Responses API by itself.
+    may_use_responses_api = "use_responses_api" in vars(model)
+    lowest = max(
+        options.lowest_limit(vars(model), may_use_responses_api), options.lowest_limit(keywords)
+    )
+    return replace(request, lowest_limit=lowest), model
 
 
 def set_limit(model: Any, limit: int) -> None:
-    """`model` is our own copy, but the dicts in it are the user's."""
-    vars(model).update(_lowered(vars(model), limit), **{_limit_field(model): limit})
-    model.model_fields_set.add(_limit_field(model))
-    models.forget_description(model)
-
-
-def _lowered(options: Mapping[str, Any], limit: int) -> dict[str, Any]:
-    changes: dict[str, Any] = {name: limit for name in LIMITS if options.get(name)}
-    for name in NESTED_OPTIONS:
-        if isinstance(inner := options.get(name), Mapping):
-            changes[name] = {**inner, **_lowered(inner, limit)}
-    return changes
+    """`model` is our own copy, but the dicts in it are the user's, so those are replaced."""
+    lowered = options.with_limit(vars(model), limit)
+    changes = {name: value for name, value in lowered.items() if value is not vars(model)[name]}
+    models.set_fields(model, changes | {_limit_field(model): limit})
 
 
 def _limit_field(model: Any) -> str:
-    return next((name for name in LIMITS if name in vars(model)), "")
-
-
-def _lowest_limit(options: Mapping[str, Any]) -> int:
-    on_bedrock = part(options.get("additional_model_request_fields"), "thinking")
-    if budget := part(options.get("thinking") or on_bedrock, "budget_tokens"):
-        return int(budget) + 1
-    # An OpenAI model may choose that API by itself.
-    return _LOWEST_ON_THE_RESPONSES_API if "use_responses_api" in options else 1
+    return next((name for name in options.LIMITS if name in vars(model)), "")

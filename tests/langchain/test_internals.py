@@ -176,7 +176,7 @@ async def test_it_is_known_whether_a_cancelled_call_is_reported(provider, model)
 def test_a_changed_copy_of_a_model_describes_itself_anew(model):
     probe = Probe(lambda serialized, *args, **kwargs: serialized["kwargs"]["max_tokens"])
     model.invoke("Hi", using(probe))
-    changed = model.model_copy(update={"max_tokens": 7})
-    models.forget_description(changed)
+    changed = model.model_copy()
+    models.set_fields(changed, {"max_tokens": 7})
     changed.invoke("Hi", using(probe))
     assert probe.seen == [20, 7]

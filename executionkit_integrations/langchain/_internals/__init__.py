@@ -7,7 +7,7 @@ dispatch:
     Changes the order of one run's handlers, and adds a filter to LangChain's callback log.
 models:
     Reads the local variables of a model's running methods.
-    Changes the cached description of our own copy of a model.
+    Changes the fields of our own copy of a model.
 embeddings:
     Changes the clients of our own copy of an OpenAI model, to read their replies.
 """

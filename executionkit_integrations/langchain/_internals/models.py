@@ -112,6 +112,9 @@ def broken_starts(error: BaseException) -> Iterator[dict[str, Any]]:
             yield frame.f_locals.get("kwargs", {})
 
 
-def forget_description(model: Any) -> None:
-    """A model keeps its description, and so its cache key, from before a field changed."""
+def set_fields(model: Any, changes: dict[str, Any]) -> None:
+    """Change our own copy of a model, also once its run has started."""
+    vars(model).update(changes)
+    model.model_fields_set.update(changes)
+    # A model keeps its description, and so its cache key, from before a field changed.
     vars(model).pop("_serialized", None)
