@@ -1,34 +1,60 @@
 """What a call's usage costs at one model's rates."""
 
 import math
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from .._values.money import EXACT, to_units
 from .._values.usage import CallUsage
-from .rates import FEES, TOKEN_RATES, PricingFunction, Rates
+from .rates import FEES, INPUT_RATES, OUTPUT_RATES, TOKEN_RATES, PricingFunction, Rates
 
 # Rates are held far finer than amounts, so that a call is rounded once, at the end.
-_FINER = 10**18
-_HALF = _FINER // 2
 _FINE_DIGITS = 30
+_FINER = 10**18
 
-_FALLS_BACK_TO = {
-    "cache_read": "input",
-    "cache_write": "input",
-    "cache_write_1h": "cache_write",
-    "reasoning": "output",
-    "audio_input": "input",
-    "audio_output": "output",
-    "image_output": "output",
+# For each rate that may be left out, those that stand in for it. The first that is given counts.
+_FALLBACKS = {
+    "cache_read": ("input",),
+    "cache_read_audio": ("cache_read", "audio_input", "input"),
+    "cache_write": ("input",),
+    "cache_write_1h": ("cache_write", "input"),
+    "cache_write_12h": ("cache_write_1h", "cache_write", "input"),
+    "audio_input": ("input",),
+    "image_input": ("input",),
+    "reasoning": ("output",),
+    "audio_output": ("output",),
+    "image_output": ("output",),
+}
+# The rates that are usually above their fallback, and what a warning calls their counts.
+_DEARER_THAN_FALLBACK = {
+    "cache_write": "cache writes",
+    "cache_write_1h": "1-hour cache writes",
+    "cache_write_12h": "12-hour cache writes",
+    "audio_input": "audio input",
+    "audio_output": "audio output",
+    "image_output": "image output",
+    "per_search": "searches",
 }
 
 
-class Priced(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Priced:
+    """An amount in 1e-12, whether it can be trusted, and what the user should hear of it."""
+
     cost: int
     exact: bool = True
     warnings: tuple[str, ...] = ()
+
+    def __add__(self, other: "Priced") -> "Priced":
+        warnings = tuple(dict.fromkeys(self.warnings + other.warnings))
+        return Priced(self.cost + other.cost, self.exact and other.exact, warnings)
+
+
+def doubted(*warnings: str) -> Priced:
+    """Added to a price, this makes it an estimate if there is any warning."""
+    return Priced(0, not warnings, warnings)
 
 
 class NoPriceError(Exception):
@@ -37,34 +63,41 @@ class NoPriceError(Exception):
 
 class Price(Protocol):
     key: str
+    is_free: bool
+    takes_stated_cost: bool
 
-    def cost(self, model: str, usage: CallUsage) -> Priced: ...
+    def has_rate(self, name: str) -> bool:
+        """Whether the user gave this keyword of `Rates`."""
+
+    def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
+        """The price of a call, or of one pass inside it, which pays no fee for the request."""
+
+    def router_fee(self, input_tokens: int) -> int:
+        """What this model charges for passing so much input on to another."""
 
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
         """The cost if every token were of the dearest kind."""
 
 
 class RatePrice:
-    """`Rates` as integers, with every fallback filled in."""
+    """`Rates` as integers. `base` is the price of the model, if these are one of its tiers."""
 
     def __init__(self, key: str, rates: Rates, base: "RatePrice | None" = None) -> None:
         self.key = key
-        fine = {
+        self.takes_stated_cost = rates.stated_cost
+        self._given: dict[str, int] = {
             name: round(Decimal(value).scaleb(_FINE_DIGITS, EXACT))
             for name in TOKEN_RATES + FEES
             if (value := getattr(rates, name)) is not None
         }
-        # Tiers change token rates, so they keep the model's fees unless they have their own.
-        self._fees: dict[str, int] = {name: fine[name] for name in FEES if name in fine}
         if base:
-            self._fees = base._fees | self._fees
-        self._given = frozenset(fine) | frozenset(self._fees)
-        for name, fallback in _FALLS_BACK_TO.items():
-            fine.setdefault(name, fine[fallback])
-        self._fine = fine
-        self._per_request = self._fees.get("per_request", 0)
-        self._stated = rates.stated_cost
-        self._long = [(n, RatePrice(key, r, self)) for n, r in rates.long_context.items()]
+            # Tiers change token rates, so they keep the model's fees unless they have their own.
+            fees = {name: base._given[name] for name in FEES if name in base._given}
+            self._given = fees | self._given
+        self._rates = dict.fromkeys(TOKEN_RATES + FEES, 0) | self._given
+        for name in _FALLBACKS:
+            self._rates[name] = self._given[self._stand_in(name)]
+        self._long_context = {n: RatePrice(key, r, self) for n, r in rates.long_context.items()}
         self._tiers: dict[str, RatePrice] = {}
         self._factors: dict[str, Fraction] = {}
         for name, tier in rates.service_tiers.items():
@@ -72,105 +105,98 @@ class RatePrice:
                 self._tiers[name] = RatePrice(key, tier, self)
             else:
                 self._factors[name] = Fraction(tier)
-        self._dearest_factor = math.prod(f for f in self._factors.values() if f > 1)
-        inputs = ("input", "cache_read", "cache_write", "cache_write_1h", "audio_input")
-        self._dearest_input = max(fine[name] for name in inputs)
-        self._dearest_output = max(fine[name] for name in TOKEN_RATES if name not in inputs)
+        nested = (*self._long_context.values(), *self._tiers.values())
+        may_cost = any(self._given.values()) or rates.stated_cost
+        self.is_free: bool = not may_cost and all(price.is_free for price in nested)
 
-    def cost(self, model: str, usage: CallUsage) -> Priced:
-        warnings: list[str] = []
-        if self._stated:
-            if usage.stated_cost is not None:
-                return Priced(to_units(usage.stated_cost, "the stated cost"))
-            warnings.append(
-                f"A reply from {self.key!r} reached us without its stated cost, so it was "
-                "estimated from the rates. Unstreamed calls keep it."
-            )
-        price = self
+    def has_rate(self, name: str) -> bool:
+        return name in self._given
+
+    def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
+        price, factor, warnings = self._on_tiers(usage.service_tiers)
+        for threshold, dearer in price._long_context.items():
+            if usage.input_tokens > threshold:
+                price = dearer
+        tokens = _tokens_by_rate(usage)
+        fine = sum(count * price._rates[name] for name, count in tokens.items()) * factor
+        fine += usage.searches * price._rates["per_search"]
+        if not is_pass:
+            fine += price._rates["per_request"]
+        warnings += price._missing_rates(tokens | {"per_search": usage.searches})
+        return Priced(_round(fine), not warnings, tuple(warnings))
+
+    def router_fee(self, input_tokens: int) -> int:
+        return _round(input_tokens * self._rates["router_input"])
+
+    def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
+        fine = input_tokens * max(self._rates[name] for name in INPUT_RATES)
+        fine += output_tokens * max(self._rates[name] for name in OUTPUT_RATES)
+        worst = _round(fine + self._rates["per_request"])
+        reachable = [price for n, price in self._long_context.items() if input_tokens > n]
+        for price in (*reachable, *self._tiers.values()):
+            worst = max(worst, price.worst_case(model, input_tokens, output_tokens))
+        return math.ceil(worst * math.prod(each for each in self._factors.values() if each > 1))
+
+    def _on_tiers(self, tiers: tuple[str, ...]) -> tuple["RatePrice", Fraction | int, list[str]]:
+        """The rates of a call on these tiers, the factor on them, and warnings of unknown ones."""
+        price, warnings = self, []
         factor: Fraction | int = 1
-        for tier in usage.service_tiers:
+        for tier in tiers:
             if tier in self._tiers:
                 price = self._tiers[tier]
             elif tier in self._factors:
                 factor *= self._factors[tier]
             else:
                 warnings.append(
-                    f"A call to {self.key!r} ran on the {tier!r} tier and was charged at the "
-                    f"standard rates. Add service_tiers={{{tier!r}: factor}} to its Rates."
+                    f"A call to {self.key!r} ran on the {tier!r:.40} tier and was charged at the "
+                    f"standard rates. Add service_tiers={{{tier!r:.40}: factor}} to its Rates."
                 )
-        for threshold, dearer in price._long:
-            if usage.input_tokens > threshold:
-                price = dearer
-        fine = price._token_cost(usage, warnings) * factor + price._per_request
-        if usage.searches:
-            fine += price._fees.get("per_search", 0) * usage.searches
-            price._note_missing("per_search", "web searches", "nothing", warnings)
-        return Priced(_round(fine), not self._stated, tuple(warnings))
+        return price, factor, warnings
 
-    def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
-        fine = input_tokens * self._dearest_input + output_tokens * self._dearest_output
-        worst = _round(fine + self._per_request)
-        if not (self._long or self._tiers or self._factors):
-            return worst
-        reachable = [price for threshold, price in self._long if input_tokens > threshold]
-        for price in (*reachable, *self._tiers.values()):
-            worst = max(worst, price.worst_case(model, input_tokens, output_tokens))
-        return math.ceil(worst * self._dearest_factor)
+    def _stand_in(self, name: str) -> str:
+        """The keyword whose rate is charged for this one; "" if there is none."""
+        return next((each for each in (name, *_FALLBACKS.get(name, ())) if each in self._given), "")
 
-    def _token_cost(self, usage: CallUsage, warnings: list[str]) -> int:
-        rate = self._fine
-        fresh = usage.input_tokens + usage.embedding_tokens
-        text = usage.output_tokens
-        total = 0
-        if tokens := usage.cache_read_tokens:
-            fresh -= tokens
-            total += tokens * rate["cache_read"]
-        if tokens := usage.cache_write_tokens:
-            fresh -= tokens
-            if for_an_hour := min(usage.cache_write_1h_tokens, tokens):
-                total += for_an_hour * rate["cache_write_1h"]
-                self._note_missing("cache_write_1h", "1-hour cache writes", "less", warnings)
-            if tokens > for_an_hour:
-                total += (tokens - for_an_hour) * rate["cache_write"]
-                self._note_missing("cache_write", "cache writes", "as input", warnings)
-        # Providers do not say which cached tokens were audio, so fresh ones are taken first.
-        if usage.audio_input_tokens and (tokens := min(usage.audio_input_tokens, fresh)):
-            fresh -= tokens
-            total += tokens * rate["audio_input"]
-            self._note_missing("audio_input", "audio input", "as text", warnings)
-        if usage.reasoning_tokens or usage.audio_output_tokens or usage.image_output_tokens:
-            for name in ("reasoning", "audio_output", "image_output"):
-                if tokens := min(getattr(usage, f"{name}_tokens"), text):
-                    text -= tokens
-                    total += tokens * rate[name]
-                    if name != "reasoning":
-                        self._note_missing(name, name.replace("_", " "), "as text", warnings)
-        return total + fresh * rate["input"] + text * rate["output"]
-
-    def _note_missing(self, rate: str, what: str, charged: str, warnings: list[str]) -> None:
-        if rate in self._given:
-            return
-        # One warning serves both lifetimes when there is no rate for writes at all.
-        if rate == "cache_write_1h" and "cache_write" not in self._given:
-            rate, what, charged = "cache_write", "cache writes", "as input"
-        warnings.append(
-            f"A call to {self.key!r} had {what}, charged {charged} for want of a rate, so the "
-            f"total may be below the bill. Add {rate}=... to its Rates."
-        )
+    def _missing_rates(self, counts: dict[str, int]) -> list[str]:
+        warnings = {}
+        for name in _DEARER_THAN_FALLBACK:
+            if not counts[name] or name in self._given:
+                continue
+            stand_in = self._stand_in(name)
+            if stand_in == "cache_write_1h":
+                continue  # No provider has both long lifetimes, so either keyword will do.
+            # One warning serves every lifetime when there is no rate for writes at all.
+            is_unpriced_write = name.startswith("cache_write") and stand_in == "input"
+            wanted = "cache_write" if is_unpriced_write else name
+            charged = f"at the {stand_in} rate" if stand_in else "nothing"
+            warnings[wanted] = (
+                f"A call to {self.key!r} had {_DEARER_THAN_FALLBACK[wanted]}, charged {charged}, "
+                f"so the total may be below the bill. Add {wanted}=... to its Rates."
+            )
+        return list(warnings.values())
 
 
 class FunctionPrice:
     """The user's own pricing function."""
 
+    is_free = False
+    takes_stated_cost = False
+
     def __init__(self, key: str, function: PricingFunction) -> None:
         self.key = key
         self._function = function
 
-    def cost(self, model: str, usage: CallUsage) -> Priced:
+    def has_rate(self, name: str) -> bool:
+        return False
+
+    def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         try:
             return Priced(to_units(self._function(model, usage), "a pricing function's result"))
         except Exception as error:
             raise NoPriceError(type(error).__name__) from error
+
+    def router_fee(self, input_tokens: int) -> int:
+        return 0
 
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
         plain = CallUsage(input_tokens, output_tokens)
@@ -184,6 +210,48 @@ class FunctionPrice:
             return worst  # The model has no cache to write to.
 
 
+def _tokens_by_rate(usage: CallUsage) -> dict[str, int]:
+    """Split counts that contain one another, so that each token is charged at one rate."""
+    reads, writes = usage.cache_read_tokens, usage.cache_write_tokens
+    fresh = usage.input_tokens - reads - writes
+    if fresh < 0:
+        # OpenRouter can write Gemini's cache and read the same tokens in one call. Both are billed.
+        fresh = max(usage.input_tokens - max(reads, writes), 0)
+    cached_audio = min(usage.cache_read_audio_tokens, reads)
+    fresh_audio = max(usage.audio_input_tokens - cached_audio, 0)
+    return {
+        **_split(reads, "cache_read", cache_read_audio=cached_audio),
+        **_split(
+            writes,
+            "cache_write",
+            cache_write_1h=usage.cache_write_1h_tokens,
+            cache_write_12h=usage.cache_write_12h_tokens,
+        ),
+        **_split(
+            fresh + usage.embedding_tokens,
+            "input",
+            audio_input=fresh_audio,
+            image_input=usage.image_input_tokens,
+        ),
+        **_split(
+            usage.output_tokens,
+            "output",
+            reasoning=usage.reasoning_tokens,
+            audio_output=usage.audio_output_tokens,
+            image_output=usage.image_output_tokens,
+        ),
+    }
+
+
+def _split(whole: int, rest: str, **parts: int) -> dict[str, int]:
+    """Each part takes what it can of the whole, in turn. What is left goes by the name `rest`."""
+    taken = {}
+    for name, count in parts.items():
+        taken[name] = min(count, whole)
+        whole -= taken[name]
+    return taken | {rest: whole}
+
+
 def _round(fine: int | Fraction) -> int:
     """To the nearest amount. Something never becomes nothing."""
-    return (fine + _HALF) // _FINER or (1 if fine else 0)
+    return (fine + _FINER // 2) // _FINER or (1 if fine else 0)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from os import PathLike
 
+from .._providers.models import is_reranker
 from .._values.errors import UnknownModelError
 from .._values.money import Amount
 from .price import FunctionPrice, Price, RatePrice
@@ -55,28 +56,36 @@ class PriceList:
             )
 
     def find(self, asked: str, served: str = "", embedding: bool = False) -> Price | None:
-        """The best match for the model asked for or the one that the reply names."""
+        """The price of the model that answered, if it has a key, or else of the one asked for."""
         question = (asked, served, embedding)
-        try:
+        if question in self._found:
             return self._found[question]
-        except KeyError:
-            pass
-        matches = [
-            (*rank, name == served, key)
-            for name in {asked, served} - {""}
-            for key in self._listed
-            # A catch-all is written for chat models, whose rates are far above embeddings'.
-            if not (embedding and key == ANY_MODEL) and (rank := _rank(key, name))
-        ]
-        if matches:
-            price: Price | None = self._listed[max(matches)[-1]]
-        elif embedding:
-            price = self._for_embeddings
-        else:
+        price = self.listed(served, rather_than=asked) or self.listed(asked)
+        if price is None and not embedding:
             price = self._listed.get(ANY_MODEL, self._for_unlisted)
+        elif price is None:
+            # A catch-all is written for chat models, whose rates are far above embeddings'.
+            is_flat_rate = isinstance(self._for_embeddings, RatePrice)
+            price = None if is_flat_rate and is_reranker(asked) else self._for_embeddings
         if len(self._found) < _MOST_REMEMBERED:
             self._found[question] = price
         return price
+
+    def listed(self, model: str, rather_than: str = "") -> Price | None:
+        """The price under the key that fits a name best, leaving out the catch-all.
+
+        A glob that also matches `rather_than` does not tell the two apart, and is left out too.
+        """
+        ranked = []
+        for key in self._listed:
+            rank = _rank(key, model) if model and key != ANY_MODEL else None
+            if rank and not (rank[0] == _GLOB and rather_than and _rank(key, rather_than)):
+                ranked.append((rank, key))
+        return self._listed[max(ranked)[1]] if ranked else None
+
+    def covers(self, price: Price, model: str) -> bool:
+        """Whether the user meant this price for this model too."""
+        return price is self._for_embeddings or _rank(price.key, model) is not None
 
     def unknown_model(self, model: str) -> UnknownModelError:
         if not model:

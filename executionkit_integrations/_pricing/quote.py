@@ -1,11 +1,17 @@
 """What one call may cost, and did cost, at one handler's rates."""
 
+import math
 from dataclasses import dataclass
 
+from .._providers.models import is_reranker, is_same_model
 from .._values.errors import UnknownModelError
+from .._values.money import to_units
 from .._values.usage import CallUsage, Reply, Tally
-from .price import NoPriceError, Priced
+from .price import FunctionPrice, NoPriceError, Price, Priced, doubted
 from .price_list import PriceList
+
+# Cohere and Bedrock bill a search unit for each 100 documents of up to 500 tokens.
+_TOKENS_IN_A_SEARCH_UNIT = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,18 +24,18 @@ class Cost:
 
 
 class Quote:
-    """The price of the model that a call asks for."""
+    """The price of the model that a call asks for. A reranker counts as an embedding model."""
 
     def __init__(self, prices: PriceList, model: str, embedding: bool = False) -> None:
         self._prices = prices
         self._model = model
         self._embedding = embedding
-        self._price = prices.find(model, "", embedding)
+        self._price = prices.find(model, embedding=embedding)
 
     @property
     def is_free(self) -> bool:
         """Whether every rate of this model was given as 0. An unpriced model is not free."""
-        return False
+        return self._price is not None and self._price.is_free
 
     def worst_case(self, input_tokens: int, output_tokens: int) -> int:
         """The most that this many tokens can cost.
@@ -37,60 +43,153 @@ class Quote:
         Raises:
             UnknownModelError: If the model has no price.
         """
-        if not self._price:
+        price = self._price
+        if not price:
             raise self._prices.unknown_model(self._model)
         try:
             if self._embedding:
-                return self._price.cost(self._model, CallUsage(embedding_tokens=input_tokens)).cost
-            return self._price.worst_case(self._model, input_tokens, output_tokens)
+                usage = self._with_search_units(CallUsage(embedding_tokens=input_tokens))
+                return price.cost(self._model, usage).cost
+            worst = price.worst_case(self._model, input_tokens, output_tokens)
         except NoPriceError as error:
             raise UnknownModelError(
                 f"The pricing function gave no price for model {self._model!r} ({error}), "
                 "so the call was not sent. Make it return an amount for this model."
             ) from error.__cause__
+        return worst + price.router_fee(input_tokens)
 
     def cost(self, reply: Reply) -> Cost:
         """The price of a reply that has usage. It is an estimate if the reply has a doubt."""
-        usage, served = reply.usage or CallUsage(), reply.model
-        asked, embedding = self._model, self._embedding
-        priced, key = None, None
-        offers = [(asked, self._price)]
-        if served and served != asked:
-            # A pricing function may know the name asked for and not the one in the reply.
-            offers.insert(0, (served, self._prices.find(asked, served, embedding)))
-        for model, price in offers:
-            if price:
-                try:
-                    priced, key = price.cost(model, usage), price.key
-                    break
-                except NoPriceError:
-                    pass
-        unpriced = 0
-        if priced is None:
-            priced = self._without_price(usage, served or asked)
-            unpriced = usage.input_tokens + usage.output_tokens + usage.embedding_tokens
-        cost, exact, warnings = priced
-        guessed = cost if reply.doubt or not exact else 0
-        counts = (cost, guessed, *usage[:6], 0 if embedding else 1, 1, 0 if cost else unpriced)
-        return Cost(Tally(*counts), key, warnings)
+        total = reply.total_usage or CallUsage()
+        price = self._prices.find(self._model, reply.model, self._embedding)
+        stating = [each for each in (price, self._price) if each and each.takes_stated_cost]
+        if stating and total.stated_cost is not None:
+            priced = Priced(to_units(total.stated_cost, "the stated cost"))
+            key: str | None = stating[0].key
+        else:
+            priced, key = self._from_rates(reply, price)
+            priced += doubted(*map(_unknown_field, reply.unknown_fields))
+            priced += doubted(*(_no_stated_cost(each) for each in stating[:1]))
+        is_unpriced = key is None and not priced.cost
+        tokens = total.input_tokens + total.output_tokens + total.embedding_tokens
+        tally = Tally(
+            cost=priced.cost,
+            estimated=priced.cost if reply.doubt or not priced.exact else 0,
+            input_tokens=total.input_tokens,
+            output_tokens=total.output_tokens,
+            cache_read_tokens=total.cache_read_tokens,
+            cache_write_tokens=total.cache_write_tokens,
+            reasoning_tokens=total.reasoning_tokens,
+            embedding_tokens=total.embedding_tokens,
+            llm_calls=0 if self._embedding else 1,
+            calls=1,
+            unpriced_tokens=tokens if is_unpriced else 0,
+        )
+        return Cost(tally, key, priced.warnings)
+
+    def _from_rates(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
+        """The sum of a reply's parts, and the key that priced the model that answered."""
+        usage = reply.usage or CallUsage()
+        priced, key = self._answer(reply, price)
+        if reply.is_unbilled:
+            priced = Priced(0)
+        for each in reply.passes:
+            priced += self._pass(each, reply.model or self._model, price)
+        if self._price:
+            priced += Priced(self._price.router_fee(usage.input_tokens))
+        return priced, key
+
+    def _answer(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
+        asked, served = self._model, reply.model or self._model
+        counted = reply.usage or CallUsage()
+        usage = self._with_search_units(counted)
+        is_other = not (reply.is_deployment or is_same_model(asked, served))
+        priced = _try(price, served, usage)
+        if price and priced:
+            has_own_rate = isinstance(price, FunctionPrice) or self._prices.covers(price, served)
+            if is_other and not has_own_rate:
+                priced += doubted(_no_rate_of_its_own(served, price))
+            return priced + Priced(0, exact=usage == counted), price.key
+        # A pricing function may know the name asked for, and not the one in the reply.
+        priced = _try(self._price, asked, usage) if served != asked else None
+        if self._price and priced:
+            warnings = (_no_rate_of_its_own(served, self._price),) if is_other else ()
+            return priced + Priced(0, warnings=warnings), self._price.key
+        return self._without_price(usage, served), None
+
+    def _pass(self, part: Reply, served: str, served_price: Price | None) -> Priced:
+        """A pass is priced as its own model, or else as the one that answered."""
+        usage, model = part.usage or CallUsage(), part.model or served
+        own = served_price if model == served else self._prices.listed(model)
+        if own is None and is_same_model(self._model, model):
+            own = self._price
+        priced = _try(own, model, usage, is_pass=True)
+        if priced:
+            return priced
+        for name in (model, served, self._model):
+            priced = _try(served_price, name, usage, is_pass=True)
+            if served_price and priced:
+                # With `image_output`, the user has priced the image tool under its caller's key.
+                is_priced_tool = usage.image_output_tokens and served_price.has_rate("image_output")
+                is_covered = name == model and self._prices.covers(served_price, model)
+                if is_priced_tool or is_covered:
+                    return priced
+                return priced + doubted(_no_rate_of_its_own(model, served_price))
+        return self._without_price(usage, model)
+
+    def _with_search_units(self, usage: CallUsage) -> CallUsage:
+        """Guess a reranker's search units where it has a fee for them and no reply counts them."""
+        has_fee = self._price is not None and self._price.has_rate("per_search")
+        if not (self._embedding and has_fee) or usage.searches:
+            return usage
+        units = math.ceil(usage.embedding_tokens / _TOKENS_IN_A_SEARCH_UNIT)
+        return usage._replace(searches=max(units, 1))
 
     def _without_price(self, usage: CallUsage, model: str) -> Priced:
+        if self._embedding and is_reranker(model):
+            return doubted(
+                f"Reranker {model!r} has no rate, so its calls are counted but cost nothing. "
+                f"Add rates[{model!r}] = Rates.per_million(input=..., output=0, per_search=...)."
+            )
         if self._embedding:
-            warning = (
+            return doubted(
                 f"Embedding model {model!r} has no rate, so its tokens are counted but cost "
                 "nothing. Add embedding_rate=... (per token; 0 if it is free)."
             )
-            return Priced(0, False, (warning,))
-        try:
-            # A function that priced the start but not the details still prices plain tokens.
-            if self._price:
-                cost = self._price.cost(self._model, CallUsage(*usage[:2])).cost
-                warning = f"The pricing function failed on a reply from {model!r}; it is estimated."
-                return Priced(cost, False, (warning,))
-        except NoPriceError:
-            pass
-        warning = (
+        # A function that priced the start but not the details still prices plain tokens.
+        plain = _try(self._price, self._model, CallUsage(usage.input_tokens, usage.output_tokens))
+        if plain:
+            failed = f"The pricing function failed on a reply from {model!r}; it is estimated."
+            return plain + doubted(failed)
+        return doubted(
             f"A call to {model!r} has no price, so its tokens are counted but cost nothing. "
             f"Add rates[{model!r}] = Rates.per_million(input=..., output=...)."
         )
-        return Priced(0, False, (warning,))
+
+
+def _try(price: Price | None, model: str, usage: CallUsage, is_pass: bool = False) -> Priced | None:
+    try:
+        return price.cost(model, usage, is_pass) if price else None
+    except NoPriceError:
+        return None
+
+
+def _no_rate_of_its_own(model: str, charged: Price) -> str:
+    return (
+        f"Model {model!r:.200} did the work of a call but has no rate, so it was charged as "
+        f"{charged.key!r}. Add rates[{model!r:.200}] = Rates.per_million(input=..., output=...)."
+    )
+
+
+def _unknown_field(name: str) -> str:
+    return (
+        f"A reply reports {name!r:.100}, which no rate covers, so its cost is an estimate. "
+        "If your provider bills for that, add the amount with tracker.charge()."
+    )
+
+
+def _no_stated_cost(price: Price) -> str:
+    return (
+        f"A reply from {price.key!r} reached us without its stated cost, so it was estimated from "
+        "the rates. A cost that is stated in a header comes only with unstreamed calls."
+    )

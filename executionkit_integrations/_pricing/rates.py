@@ -10,20 +10,22 @@ from .._values.errors import CostWarning
 from .._values.money import EXACT, Amount, parse_amount
 from .._values.usage import CallUsage
 
-TOKEN_RATES = (
+INPUT_RATES = (
     "input",
-    "output",
     "cache_read",
+    "cache_read_audio",
     "cache_write",
     "cache_write_1h",
-    "reasoning",
+    "cache_write_12h",
     "audio_input",
-    "audio_output",
-    "image_output",
+    "image_input",
 )
+OUTPUT_RATES = ("output", "reasoning", "audio_output", "image_output")
+TOKEN_RATES = ("input", "output", *INPUT_RATES[1:], *OUTPUT_RATES[1:], "router_input")
 FEES = ("per_request", "per_search")
 
 _LOOKS_PER_MILLION = Decimal("0.01")
+_LOOKS_PER_TOKEN = Decimal("0.001")
 
 PricingFunction = Callable[[str, CallUsage], Amount | None]
 
@@ -36,14 +38,18 @@ class Rates:
         input: Input tokens. For an embedding model, its tokens; give it `output=0`.
         output: Output tokens.
         cache_read: Input read from the provider's cache. Default: `input`.
+        cache_read_audio: Audio read from that cache. Default: `cache_read`.
         cache_write: Input written to that cache. Default: `input`.
         cache_write_1h: Input written to it for an hour. Default: `cache_write`.
+        cache_write_12h: Input written to it for 12 hours. Default: `cache_write_1h`.
         reasoning: Reasoning tokens. Default: `output`.
         audio_input: Default: `input`.
         audio_output: Default: `output`.
+        image_input: Default: `input`.
         image_output: Default: `output`.
+        router_input: A router's fee for each input token, on top of the model that answers.
         per_request: A fee for each call.
-        per_search: A fee for each web search that the provider runs.
+        per_search: A fee for each web search that the provider runs, or a reranker's search unit.
         long_context: By a number of input tokens, the rates of a whole request above it.
         service_tiers: By the tier that the reply names, a factor on the token rates, or rates.
         stated_cost: Take the cost that the reply states. The rates then size reservations.
@@ -52,12 +58,16 @@ class Rates:
     input: Amount
     output: Amount
     cache_read: Amount | None = None
+    cache_read_audio: Amount | None = None
     cache_write: Amount | None = None
     cache_write_1h: Amount | None = None
+    cache_write_12h: Amount | None = None
     reasoning: Amount | None = None
     audio_input: Amount | None = None
     audio_output: Amount | None = None
+    image_input: Amount | None = None
     image_output: Amount | None = None
+    router_input: Amount | None = None
     per_request: Amount | None = None
     per_search: Amount | None = None
     long_context: Mapping[int, "Rates"] = field(default_factory=dict, hash=False)
@@ -81,9 +91,13 @@ class Rates:
     def per_million(cls, *, input: Amount, output: Amount, **others: Any) -> "Rates":
         """Rates from prices per million tokens. Fees, factors and nested rates are not scaled."""
         given = {"input": input, "output": output, **others}
-        for name in TOKEN_RATES:
-            if given.get(name) is not None:
-                given[name] = parse_amount(given[name], name).scaleb(-6, EXACT)
+        prices = {
+            name: parse_amount(given[name], name)
+            for name in TOKEN_RATES
+            if given.get(name) is not None
+        }
+        warn_if_per_token(prices, where="", remedy="use Rates(...)")
+        given |= {name: price.scaleb(-6, EXACT) for name, price in prices.items()}
         return cls(**given)
 
     def __repr__(self) -> str:
@@ -137,6 +151,20 @@ def parse_token_rate(value: object, argument: str) -> Decimal:
             stacklevel=4,
         )
     return _Checked(rate)
+
+
+def warn_if_per_token(per_million: Mapping[str, Decimal], where: str, remedy: str) -> None:
+    """Give one warning if a model's prices per million tokens are too small to be meant so."""
+    for name in ("input", "output"):
+        price = per_million.get(name, 0)
+        if 0 < price < _LOOKS_PER_TOKEN:
+            warnings.warn(
+                f"{where}{name}={price:f} is charged for a million tokens, but looks like a "
+                f"per-token price. If it is one, {remedy}.",
+                CostWarning,
+                stacklevel=3,
+            )
+            return
 
 
 def _check_long_context(tiers: object) -> dict[int, Rates]:

@@ -4,25 +4,22 @@ import os
 import re
 import tomllib
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 
-from .._values.errors import CostWarning
 from .._values.money import EXACT, parse_amount
-from .rates import FEES, TOKEN_RATES, Rates, parse_token_rate
+from .rates import FEES, TOKEN_RATES, Rates, parse_token_rate, warn_if_per_token
 
 MAX_CHARACTERS = 1_000_000
 # tomllib takes time and memory that grow with the square of a dotted key's length.
 _MOST_DOTS_IN_A_LINE = 200
-_LOOKS_PER_TOKEN = Decimal("0.001")
 
 # Pricing chooses a service tier first and a long-context tier within it, so they nest that way.
-_LONG_CONTEXT_KEYS = (*TOKEN_RATES, *FEES)
+_LONG_CONTEXT_KEYS = (*(name for name in TOKEN_RATES if name != "router_input"), *FEES)
 _SERVICE_TIER_KEYS = (*_LONG_CONTEXT_KEYS, "long_context")
-_MODEL_KEYS = (*_SERVICE_TIER_KEYS, "service_tiers", "stated_cost")
+_MODEL_KEYS = (*_SERVICE_TIER_KEYS, "router_input", "service_tiers", "stated_cost")
 
 _UNITS = 'unit = "per_million" or unit = "per_token"'
 _KINDS = {bool: "true or false", list: "a list", dict: "a table"}
@@ -131,6 +128,9 @@ class _Reader:
         for key in ("input", "output"):
             if key not in table:
                 raise ValueError(f"{where}{key} is missing. Add it, as 0 if it costs nothing.")
+        if self._per_million:
+            prices = {key: _number(where + key, table[key]) for key in ("input", "output")}
+            warn_if_per_token(prices, where, remedy='write unit = "per_token"')
         return Rates(**{key: self._value(where + key, key, value) for key, value in table.items()})
 
     def _value(self, where: str, key: str, value: object) -> Any:
@@ -146,13 +146,6 @@ class _Reader:
         if key in FEES:
             return amount
         if self._per_million:
-            if key in ("input", "output") and 0 < amount < _LOOKS_PER_TOKEN:
-                warnings.warn(
-                    f"{where}={amount} is charged for a million tokens, but looks like a per-token "
-                    'price. If it is one, write unit = "per_token".',
-                    CostWarning,
-                    stacklevel=2,
-                )
             amount = amount.scaleb(-6, EXACT)
         return parse_token_rate(amount, where)
 

@@ -9,8 +9,10 @@ from .._values.usage import CallUsage, Reply
 from .apis import Kind
 from .estimate import count_tokens
 from .fields import flatten, given_fields, text_at, values_at
+from .models import billed_searches
 from .output import output_text, unwrap
-from .shapes import amount, billed_searches, read_counts, unknown_fields
+from .shapes import amount, read_counts, unknown_fields
+from .usage_shapes import BILLED_REFUSALS
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
 _ENVELOPES = ("message", "response", "delta", "metadata", "x_groq")
@@ -19,6 +21,7 @@ _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invo
 _LOOSE_COUNTS = ("prompt_eval_count", "eval_count", "input_text_token_count")
 
 _MODELS = ("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
+_MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
 _IDS = ("id", "response_id", "generation_id")
 _TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
 _QUERIES = (
@@ -47,12 +50,11 @@ _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 # Items of a Responses reply whose fee is in no count.
 _TOOLS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
 _FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
-_DEFAULT_IMAGE_MODEL = "gpt-image-1"
 
-_MOST_QUERIES = 1000
+_MOST_REMEMBERED = 1000
 _MATTERS = re.compile(
     rb'"(?:usage(?:Metadata)?"\s*:\s*\{|finish_?[rR]eason"\s*:\s*"|eval_count"|billed_units"'
-    rb'|groundingMetadata"|amazon-bedrock-invocationMetrics"|bytes"\s*:\s*"|background"\s*:\s*t)'
+    rb'|fallback"|groundingMetadata"|amazon-bedrock-invocationMetrics"|bytes"\s*:\s*"|background"\s*:\s*t)'
 )
 
 
@@ -126,6 +128,8 @@ class ReplyReader:
         self._searches = 0
         self._tool_passes: list[Reply] = []
         self._unknown: tuple[str, ...] = ()
+        self._billed_refusers: set[str] = set()
+        self._is_waived_refusal = False
         self._is_finished = False
         self._is_running = False
         self._is_queued = False
@@ -139,6 +143,7 @@ class ReplyReader:
             for fields in (outer, *inner):
                 self._note_names(fields)
                 self._note_tools(fields)
+                self._note_refusals(fields)
                 self._note_usage(fields, outer)
         except Exception:
             self._doubt = "a part of its reply could not be read."
@@ -148,7 +153,8 @@ class ReplyReader:
         model = self._model or self._asked
         searches = self._searches or billed_searches(len(self._query_hashes), model)
         try:
-            reply = read_counts(self._usage, self._tiers.values() or self._header_tiers, searches)
+            tiers = [*self._tiers.values(), *self._header_tiers]
+            reply = read_counts(self._usage, tiers, searches, self._billed_refusers)
         except Exception:
             reply = Reply(doubt="its usage could not be read.")
         for each in self._tool_passes:
@@ -165,11 +171,12 @@ class ReplyReader:
             unknown_fields=reply.unknown_fields + self._unknown,
             is_running=self._is_running,
             is_queued=self._is_queued and usage is None,
+            is_unbilled=self._is_waived_refusal and not (usage and usage.output_tokens),
             is_deployment=self._is_deployment,
         )
 
     def _note_names(self, fields: Mapping[str, Any]) -> None:
-        self._model = _text_in(fields, _MODELS) or self._model
+        self._model = _MODEL_PREFIX.sub("", _text_in(fields, _MODELS)) or self._model
         self._id = self._id or _text_in(fields, _IDS)
         self._is_deployment |= any(name in fields for name in _AZURE_FIELDS)
         for path in _TIERS:
@@ -201,9 +208,18 @@ class ReplyReader:
             return bool(output_text(event)) or not usage.get("completion_tokens")
         return "candidates" in event
 
+    def _note_refusals(self, fields: Mapping[str, Any]) -> None:
+        if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
+            category = text_at(fields["stop_details"], "category")
+            self._is_waived_refusal = category not in BILLED_REFUSALS
+        for block in _values_in(fields, "content") + _values_in(fields, "content_block"):
+            is_billed = text_at(block, "trigger.category") in BILLED_REFUSALS
+            if is_billed and len(self._billed_refusers) < _MOST_REMEMBERED:
+                self._billed_refusers.add(text_at(block, "from.model", "from_.model"))
+
     def _note_tools(self, fields: Mapping[str, Any]) -> None:
         for query in (query for path in _QUERIES for query in _values_in(fields, path)):
-            if str(query).strip() and len(self._query_hashes) < _MOST_QUERIES:
+            if str(query).strip() and len(self._query_hashes) < _MOST_REMEMBERED:
                 self._query_hashes.add(hash(query))
         if isinstance(fields.get("output"), list) or "tool_usage" in fields:
             self._note_responses_tools(fields)
@@ -261,7 +277,7 @@ def _is_billed_search(item: Mapping[str, Any]) -> bool:
 def _image_model(response: Mapping[str, Any]) -> str:
     tools = _values_in(response, "tools")
     image_tools = [tool for tool in tools if text_at(tool, "type") == "image_generation"]
-    return text_at(image_tools, "model") or _DEFAULT_IMAGE_MODEL
+    return text_at(image_tools, "model")
 
 
 def _as_embedding(usage: CallUsage) -> CallUsage:

@@ -1,7 +1,7 @@
 """From a provider's usage object to counts that have been checked against each other."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -10,11 +10,14 @@ from .._values.money import LARGEST_AMOUNT
 from .._values.usage import CallUsage, Reply
 from .fields import flatten, given_fields, text_at
 from .fields import part as part
+from .models import billed_searches, is_same_model
 from .usage_shapes import HARMLESS, SHAPES, STANDARD_TIERS, STATED_COSTS, TIER_PREFIX, TIERS, Shape
 
 _LARGEST_COUNT = 10**12
 _XAI_TICKS_IN_A_DOLLAR = 10**10
 _MOST_UNKNOWN_FIELDS = 16
+# OpenRouter counts reasoning by itself, so it can slightly exceed the output that is billed.
+_RECOUNT_MARGIN = 1.25
 
 _UNREADABLE = "its usage has a count that is not a whole number of tokens."
 _DO_NOT_ADD_UP = "the counts in its usage do not add up."
@@ -30,8 +33,14 @@ def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | N
     return read_counts(usage, [tier], searches).total_usage
 
 
-def read_counts(usage: Any, tiers: Iterable[Any] = (), searches: int = 0) -> Reply:
-    """As `read_usage`, with the passes kept apart, and with what is in doubt."""
+def read_counts(
+    usage: Any, tiers: Iterable[Any] = (), searches: int = 0, billed_refusers: Collection[str] = ()
+) -> Reply:
+    """As `read_usage`, with the passes kept apart, and with what is in doubt.
+
+    Args:
+        billed_refusers: The models whose refusal, before a fallback, is billed with no output.
+    """
     fields = given_fields(usage)
     iterations = fields.pop("iterations", None)
     flat = flatten(fields)
@@ -52,7 +61,7 @@ def read_counts(usage: Any, tiers: Iterable[Any] = (), searches: int = 0) -> Rep
     if not (counted.input_tokens or counted.output_tokens or counted.searches):
         return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
     reply = Reply(counted, doubt="" if adds_up else _DO_NOT_ADD_UP, unknown_fields=unknown)
-    for each in _passes_left_out(iterations, counted.service_tiers):
+    for each in _passes_left_out(iterations, counted.service_tiers, billed_refusers):
         reply = reply.with_pass(each)
     return reply
 
@@ -76,12 +85,6 @@ def amount(value: Any) -> float | None:
 
 def grounded_searches(grounding: Any, model: str) -> int:
     return billed_searches(len(set(part(grounding, "web_search_queries") or ()) - {""}), model)
-
-
-def billed_searches(queries: int, model: str) -> int:
-    """Gemini 1 and 2 bill a grounded prompt once, and later models each distinct query."""
-    bills_each_prompt = "gemini-1" in model or "gemini-2" in model
-    return min(queries, 1) if bills_each_prompt else queries
 
 
 def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
@@ -120,7 +123,7 @@ def _reconcile(usage: CallUsage, total: int) -> tuple[CallUsage, bool]:
         inputs = surplus
     if max(usage.cache_read_tokens, usage.cache_write_tokens) > inputs:
         inputs, adds_up = inputs + cached, False
-    if usage.reasoning_tokens > outputs:
+    if usage.reasoning_tokens > outputs * (_RECOUNT_MARGIN if total else 1):
         outputs, adds_up = outputs + usage.reasoning_tokens, False
     if max(usage.audio_input_tokens, usage.image_input_tokens) > inputs:
         adds_up = False
@@ -129,7 +132,9 @@ def _reconcile(usage: CallUsage, total: int) -> tuple[CallUsage, bool]:
     return usage._replace(input_tokens=inputs, output_tokens=outputs), adds_up
 
 
-def _passes_left_out(iterations: Any, tiers: tuple[str, ...]) -> list[Reply]:
+def _passes_left_out(
+    iterations: Any, tiers: tuple[str, ...], billed_refusers: Collection[str]
+) -> list[Reply]:
     """The billed entries of Anthropic's `iterations` that its top-level counts leave out."""
     if not isinstance(iterations, list):
         return []
@@ -139,10 +144,11 @@ def _passes_left_out(iterations: Any, tiers: tuple[str, ...]) -> list[Reply]:
     for kind, model, entry in entries:
         counts = replace(read_counts(entry, tiers), model=model)
         if kind in ("message", "fallback_message"):
-            # After a fallback the top level has only the model that answered. A model that
-            # declined is billed only if it wrote something first.
+            # After a fallback the top level has only the model that answered.
             declined = bool(fallbacks) and kind == "message" and model != fallbacks[-1]
-            if not (declined and counts.usage and counts.usage.output_tokens):
+            wrote = counts.usage is not None and counts.usage.output_tokens > 0
+            is_billed = wrote or any(is_same_model(each, model) for each in billed_refusers)
+            if not (declined and is_billed):
                 continue
         passes.append(counts)
     return passes

@@ -51,6 +51,7 @@ _OPENAI_CHAT = {
     "cache_write_1h_tokens": "cache_creation.ephemeral_1h_input_tokens"
     "|prompt_tokens_details.cache_creation_token_details.ephemeral_1h_input_tokens"
     "|prompt_tokens_details.cache_creation.ephemeral_1h_input_tokens",
+    "cache_write_12h_tokens": "prompt_tokens_details.cache_write_tokens_details.ttl_12h_tokens",
     "reasoning_tokens": "completion_tokens_details.reasoning_tokens|reasoning_tokens",
     "audio_input_tokens": "prompt_tokens_details.audio_tokens",
     "audio_output_tokens": "completion_tokens_details.audio_tokens",
@@ -111,6 +112,8 @@ SHAPES = (
             "output_tokens": "output_tokens",
             "cache_read_tokens": "input_tokens_details.cached_tokens",
             "cache_write_tokens": "input_tokens_details.cache_write_tokens",
+            "cache_write_12h_tokens": "input_tokens_details.cache_write_tokens_details"
+            ".ttl_12h_tokens",
             "reasoning_tokens": "output_tokens_details.reasoning_tokens",
             "audio_input_tokens": "input_tokens_details.audio_tokens",
             "audio_output_tokens": "output_tokens_details.audio_tokens",
@@ -198,14 +201,16 @@ SHAPES = (
 # Paths that change no bill, in any shape.
 HARMLESS = re.compile(
     r"""
+    # A total beside no other count, as in the reply to a blocked prompt.
+    total_token_count
     # Timings and speeds.
-    (.*[._])?(time|latency|duration|ms|per_sec|per_second)
+    | (.*[._])?(time|latency|duration|ms|per_sec|per_second)
     # Parts of a count that are billed at that count's own rate.
     | .*_details\.(text|(accepted|rejected)_prediction)_tokens
     | (prompt|input)_tokens_details\.(video|multimodal)_tokens
     | .*_details\.text\.token_count
     | (prompt|cache|tool_use_prompt)_tokens_details\.(video|document)\.token_count
-    | .*\.ephemeral_5m_input_tokens
+    | .*\.(ephemeral_5m_input|ttl_30m)_tokens
     # Anthropic charges only tokens for fetching a page, and OpenRouter's tallies repeat its tools.
     | server_tool_use(_details)?\.(web_fetch_requests|tool_calls_(requested|executed))
     # The stated cost, its parts, and a gateway's guess at it.
@@ -217,6 +222,9 @@ HARMLESS = re.compile(
 
 # Where a usage object states its cost. xAI's ticks and OpenRouter's own keys need arithmetic.
 STATED_COSTS = ("cost", "cost.total_cost", "estimated_cost")
+
+# Anthropic bills a refusal that comes before any output only in these categories.
+BILLED_REFUSALS = frozenset({"bio", "frontier_llm", "reasoning_extraction"})
 
 TIERS = ("service_tier", "traffic_type", "speed", "inference_geo")
 STANDARD_TIERS = frozenset(

@@ -50,6 +50,7 @@ class CallUsage(NamedTuple):
     stated_cost: float | str | None = None
     image_input_tokens: int = 0
     cache_read_audio_tokens: int = 0  # Part of both `cache_read_tokens` and `audio_input_tokens`.
+    cache_write_12h_tokens: int = 0
 
 
 _COUNTS = tuple(name for name in CallUsage._fields if name.endswith(("_tokens", "searches")))
@@ -70,6 +71,7 @@ class Reply:
         is_running: Whether the counts are a stream's so far, and not its last.
         is_queued: Whether this only accepts a background job, whose usage comes later.
         may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
+        is_unbilled: Whether the provider waives `usage`, as it does for some refusals.
         is_deployment: Whether the name asked for is an Azure deployment's, and so no model's.
     """
 
@@ -82,6 +84,7 @@ class Reply:
     is_running: bool = False
     is_queued: bool = False
     may_lack_cache_lifetimes: bool = False
+    is_unbilled: bool = False
     is_deployment: bool = False
 
     @property

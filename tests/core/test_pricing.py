@@ -116,7 +116,7 @@ def test_a_stated_cost_is_taken_on_request_and_its_absence_is_an_estimate():
         ("claude[1m]", "", "claude[1m]"),
         ("claude1", "", "*"),
         ("gpt-4o", "gpt-4o-2024-05-13", "gpt-4o-2024-05-13"),
-        ("deployment", "gpt-4o-2024-08-06", "deployment"),
+        ("deployment", "gpt-4o-2024-08-06", "gpt-4o"),
         ("deployment", "gpt-4o", "gpt-4o"),
         ("router", "gpt-4o-2024-08-06", "gpt-4o"),
     ],

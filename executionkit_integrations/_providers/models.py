@@ -1,0 +1,32 @@
+"""What a model's name says about it."""
+
+import re
+
+# A gateway's or a cloud's prefix, as in "openai/gpt-4o" and "us.anthropic.claude-sonnet-4-5".
+_PREFIX = re.compile(r"^(.*/)?([a-z-]+\.(?=[a-z]))*")
+# Dates, revisions and moving aliases, as in "-2024-08-06", "-001", "-v1:0" and ":latest".
+_SUFFIXES = re.compile(
+    r"([-@:](\d{4}-\d\d-\d\d|\d\d-20\d\d|\d\d-\d\d|20\d{6}|\d{3,4}|v\d+:\d+|latest|0"
+    r"|nitro|floor|online|free))+$"
+)
+
+
+def is_same_model(asked: str, served: str) -> bool:
+    """Whether a reply's name is only another way to write the name asked for."""
+    return asked == served or _family(asked) == _family(served)
+
+
+def is_reranker(model: str) -> bool:
+    return "rerank" in model.lower()
+
+
+def billed_searches(queries: int, model: str) -> int:
+    """Gemini 1 and 2 bill a grounded prompt once, and later models each distinct query."""
+    bills_each_prompt = "gemini-1" in model or "gemini-2" in model
+    return min(queries, 1) if bills_each_prompt else queries
+
+
+def _family(name: str) -> str:
+    # OpenRouter writes "claude-sonnet-4.5" as "claude-4.5-sonnet", so the order does not count.
+    words = re.split(r"[-_]", _SUFFIXES.sub("", _PREFIX.sub("", name.lower())).replace(".", "-"))
+    return "-".join(sorted(words, key=lambda word: "" if word.isdigit() else word))
