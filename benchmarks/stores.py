@@ -37,8 +37,8 @@ from pathlib import Path
 from benchmarks.core_calls import USAGE, make_call, new_call
 from benchmarks.timing import Result, Work, compare, repeated, wall_seconds
 from executionkit_integrations import CostTracker
-from executionkit_integrations._tracker.route import new_id
-from executionkit_integrations._tracker.shared_ledger import LEASE_SECONDS, LOOP_SECONDS
+from executionkit_integrations._tracker.client import new_id
+from executionkit_integrations._tracker.shared_client import LEASE_SECONDS, LOOP_SECONDS
 from executionkit_integrations._values.periods import calendar_for
 from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._base import Entry, Hold, Label

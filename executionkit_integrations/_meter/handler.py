@@ -1,18 +1,20 @@
 """What both frameworks' handlers share: their arguments, their cap and their `with` blocks."""
 
-from collections.abc import Iterator, Sequence
+import copy
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, get_args
 
 from .._pricing.price_list import PriceList, RatesArgument
 from .._providers.estimate import Tokenizer
-from .._tracker.budget import caps_edition
+from .._tracker import news
+from .._tracker.check import Stop
 from .._tracker.executionkit_tracker import as_our_tracker
 from .._tracker.tracker import CostTracker
 from .._values.errors import BudgetError, BudgetExceededError
 from .._values.money import Amount, format_amount, parse_amount, to_float, to_units
-from .meter import STOPS, Meter, Stop
+from .block import Block
+from .meter import Meter, Watch
 
 
 class Metered:
@@ -26,9 +28,13 @@ class Metered:
         rates: One `Rates` or pricing function, or a mapping of them by model.
         max_cost: The cap. With a tracker, a ceiling on that tracker's total.
         stop: "at_limit" raises as soon as the cap is reached, "next_call" at the next call's
-            start, and "before_limit" before any call that could pass it.
+            start, and "before_limit" before any call that could pass it. "never" only counts.
         max_wait: The seconds that a call waits for others' reservations while none settles.
         tokenizer: For estimates: from a text to its tokens, or to their number.
+        tokenizer_margin: Vouches for the tokenizer. Text then reserves its count times
+            1 + margin, and not one token for each byte.
+        watch: "calls" reads the HTTP requests of the framework's calls, "all" also counts
+            requests that no such call makes, and "off" patches no HTTP library.
         raise_on_exit: Whether a `with` block raises a refusal that the framework swallowed.
     """
 
@@ -47,17 +53,30 @@ class Metered:
         max_wait: float = 120.0,
         tokenizer: Tokenizer | None = None,
         raise_on_exit: bool = True,
+        tokenizer_margin: Amount | None = None,
+        watch: Watch = "calls",
     ) -> None:
         prices = PriceList(input_rate, output_rate, embedding_rate, rates)
-        if stop not in STOPS:
-            raise ValueError(f"stop must be one of {', '.join(map(repr, STOPS))}, not {stop!r}.")
+        _check_choice("stop", stop, get_args(Stop))
+        _check_choice("watch", watch, get_args(Watch))
         if tokenizer is not None and not callable(tokenizer):
             raise TypeError("tokenizer must be a function of a text, such as encoding.encode.")
-        wait = float(parse_amount(max_wait, "max_wait"))
+        margin = None
+        if tokenizer_margin is not None:
+            if tokenizer is None:
+                raise ValueError("tokenizer_margin vouches for a tokenizer. Give tokenizer= too.")
+            margin = float(parse_amount(tokenizer_margin, "tokenizer_margin"))
         self._owns_tracker = tracker is None
         self._tracker = CostTracker() if tracker is None else as_our_tracker(tracker)
         self._meter = Meter(
-            self._tracker._budget, prices, stop, wait, tokenizer, self._USAGE_ADVICE
+            self._tracker._budget,
+            prices,
+            stop=stop,
+            watch=watch,
+            max_wait=float(parse_amount(max_wait, "max_wait")),
+            tokenizer=tokenizer,
+            tokenizer_margin=margin,
+            usage_advice=self._USAGE_ADVICE,
         )
         self._raise_on_exit = raise_on_exit
         if max_cost is not None:
@@ -77,7 +96,7 @@ class Metered:
     @max_cost.setter
     def max_cost(self, value: Amount | None) -> None:
         self._set_cap(value)
-        ceiling, cap = self._meter.ceiling, self._meter.budget.cap
+        ceiling, cap = self._meter.ceiling, self._meter.budget.max_cost
         if ceiling is not None and cap is not None and cap < ceiling:
             self._meter.warn(
                 f"The tracker's own max_cost={format_amount(cap)} still holds, as it is lower. "
@@ -88,52 +107,16 @@ class Metered:
         budget = self._meter.budget
         if self._owns_tracker:
             self._tracker.max_cost = value
-        elif value is not None and (budget.per or budget.ledger.is_shared):
+        elif value is not None and (budget.per or budget.client.is_shared):
             raise ValueError(
                 "max_cost here would cap all that this tracker has stored or spent in its period, "
                 "not this run. Pass tracker.child(max_cost=...) as the tracker instead."
             )
         else:
             self._meter.ceiling = None if value is None else to_units(value, "max_cost")
-            caps_edition.renew()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a model must stay under the same cap.
-
-
-class Block:
-    """One `with handler:` that is in force, and those around it."""
-
-    __slots__ = ("handler", "listener", "meters", "outer", "swallowed")
-
-    def __init__(self, handler: "Handler", outer: "Block | None") -> None:
-        self.handler = handler
-        self.outer = outer
-        around = outer.meters if outer else ()
-        meter = handler._meter
-        self.meters: tuple[Meter, ...] = (*(each for each in around if each is not meter), meter)
-        # An adapter sets this when an outermost call returns normally after a refusal,
-        # and clears it when a refusal reaches the caller.
-        self.swallowed: BudgetError | None = None
-        self.listener: Any = None  # What stands for the block in its framework, if anything.
-
-    def outwards(self) -> Iterator["Block"]:
-        """This block, then those around it."""
-        block: Block | None = self
-        while block:
-            yield block
-            block = block.outer
-
-    def is_concerned_by(self, error: BudgetError) -> bool:
-        """Another handler's own cap is no business of this block."""
-        if not isinstance(error, BudgetExceededError):
-            return True
-        return any(
-            (guard.budget.name, to_float(cap)) == (error.budget, error.max_cost)
-            for leg in self.handler._meter.route.legs
-            for guard in leg.guards
-            if (cap := guard.cap()) is not None
-        )
 
 
 class Handler(Metered):
@@ -142,7 +125,9 @@ class Handler(Metered):
     _BLOCK: ClassVar[ContextVar[Block | None]]
 
     def __enter__(self) -> Self:
-        self._set_block(Block(self, self._BLOCK.get()))
+        block = Block(self, self._BLOCK.get())
+        block.note_entry()
+        self._set_block(block)
         return self
 
     def __exit__(
@@ -151,11 +136,14 @@ class Handler(Metered):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        block = self._BLOCK.get()
-        # A generator can be closed in another context than the one that it entered in.
-        if block is None or block.handler is not self:
-            return
-        self._set_block(block.outer)
+        innermost = self._BLOCK.get()
+        block = innermost and innermost.ending_for(self)
+        if not (innermost and block):
+            return  # A generator is ending in a context that never had its block.
+        self._set_block(innermost.without(block))
+        if block.is_ended_elsewhere():
+            # The context that entered the block still has it, and cannot be reached from here.
+            block.handler = self._switched_off()
         if block.swallowed and error is None and self._raise_on_exit:
             for outer in block.outwards():
                 if outer is not block and outer.swallowed is block.swallowed:
@@ -163,6 +151,7 @@ class Handler(Metered):
             raise block.swallowed
 
     async def __aenter__(self) -> Self:
+        news.UNAWAITED.set(set())
         return self.__enter__()
 
     async def __aexit__(
@@ -171,24 +160,30 @@ class Handler(Metered):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.__exit__(kind, error, traceback)
+        try:
+            self.__exit__(kind, error, traceback)
+        finally:
+            await news.await_unawaited()
 
     def _set_block(self, block: Block | None) -> None:
         self._BLOCK.set(block)
 
+    def _is_concerned_by(self, error: BudgetError) -> bool:
+        """Whether this handler's blocks raise the error if it is swallowed: it is their own."""
+        if isinstance(error, BudgetExceededError):
+            return self._meter.is_stopped_by(error)
+        return not self._meter.is_observer
 
-def outermost_first(
-    block: Block | None, attached: Sequence[Meter], earlier: Sequence[Block] = ()
-) -> Sequence[Meter]:
-    """Blocks from the outside in, then attached handlers, those on deeper budgets last.
+    def _switched_off(self) -> Self:
+        """A handler of this kind that counts for nobody, and stops nothing."""
+        handler = copy.copy(self)
+        nobody = Metered(input_rate=0, output_rate=0, embedding_rate=0, stop="never", watch="off")
+        nobody._meter.warn.is_muted = True
+        handler._meter = nobody._meter
+        return handler
 
-    Args:
-        earlier: Blocks that the call's run began in, and that may have ended since.
-    """
-    in_blocks = block.meters if block else ()
-    for each in reversed(earlier):
-        in_blocks = (*(meter for meter in each.meters if meter not in in_blocks), *in_blocks)
-    if not attached:
-        return in_blocks
-    others = [meter for meter in dict.fromkeys(attached) if meter not in in_blocks]
-    return (*in_blocks, *sorted(others, key=lambda meter: len(meter.budget.ancestors)))
+
+def _check_choice(argument: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{argument} must be one of {listed}, not {value!r}.")

@@ -1,81 +1,106 @@
 """One handler's rates and rules, apart from any framework."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from contextlib import suppress
+from typing import Literal
 
 from .._pricing.price_list import PriceList
 from .._providers.estimate import Tokenizer
-from .._tracker.budget import Budget
-from .._tracker.route import BudgetId, Route, tightest
-from .._values.errors import StoreUnavailableError
-from .._values.warn import WarnOnce
+from .._tracker.budget import Budget, BudgetId
+from .._tracker.check import Check, Payer, Stop, cap_reached
+from .._tracker.news import News
+from .._tracker.route import routes_of
+from .._tracker.tracker import CostTracker
+from .._values.errors import BudgetError, StoreUnavailableError
 
-Stop = Literal["at_limit", "next_call", "before_limit"]
-STOPS: tuple[Stop, ...] = get_args(Stop)
+Watch = Literal["calls", "all", "off"]
 
 
-class Meter:
+class Meter(Payer):
     def __init__(
         self,
         budget: Budget,
         prices: PriceList,
+        *,
         stop: Stop,
+        watch: Watch,
         max_wait: float,
         tokenizer: Tokenizer | None,
+        tokenizer_margin: float | None,
         usage_advice: str,
     ) -> None:
-        self.budget = budget
-        self.ceiling: int | None = None
+        super().__init__(budget, stop)
         self.prices = prices
-        self.stop = stop
-        self.is_strict = stop == "before_limit"
+        self.watch = watch
         self.max_wait = max_wait
         self.tokenizer = tokenizer
+        self.tokenizer_margin = tokenizer_margin
         self.usage_advice = usage_advice  # How to get exact figures in this framework.
-        self.warn = WarnOnce()
-        self._link()
-
-    def _link(self) -> None:
-        self.alone = (self,)  # The meters of a call that only this one sees.
-        self.route = Route(self.alone)
 
     @property
     def uses_shared_store(self) -> bool:
-        return self.route.slowest.is_shared
+        return self.budget.top.client.is_shared
 
     @property
     def budget_ids(self) -> Sequence[BudgetId]:
-        return self.route.budget_ids
+        return [budget.id for budget in self.budget.upwards()]
+
+    def on(self, tracker: CostTracker) -> "Meter":
+        """These rates and rules on another budget, for a handler that picks one for each call."""
+        return _Picked(self, tracker._budget)
 
     def check(self, what: str) -> None:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
-        reached = []
-        for leg in self.route.legs:
-            caps = leg.caps()
-            may_skip = leg.ledger.is_shared and leg.tree.allows_when_down
-            if not caps.each or (may_skip and leg.ledger.is_down(leg.root)):
-                continue
-            try:
-                leg.ledger.flush(leg.root)
-                totals = leg.ledger.store.read(leg.root, caps.accounts)
-            except StoreUnavailableError:
-                if may_skip:
-                    continue
-                raise
-            reached += caps.reached([tally.cost for tally, _ in totals])
-        if reached:
-            raise tightest(reached).reached(f"{what} was not run.")
+        try:
+            error = self._refusal_of(what)
+        except StoreUnavailableError as failure:
+            error = failure
+        if error:
+            self._news_of(error).tell()
+            if not self.is_observer:
+                raise error
 
     async def acheck(self, what: str) -> None:
+        error: BudgetError | None = None
         try:
-            await self.route.run(lambda: self.check(what), undo=lambda: None)
-        except StoreUnavailableError:
-            if not self.budget.tree.allows_when_down:
-                raise
+            error = await self.budget.top.client.run(lambda: self._refusal_of(what), lambda: None)
+        except StoreUnavailableError as failure:
+            if not (self.uses_shared_store and self.budget.tree.allows_when_down):
+                error = failure
+        if error:
+            await self._news_of(error).atell()
+            if not self.is_observer:
+                raise error
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("alone", "route")}
+    def _refusal_of(self, what: str) -> BudgetError | None:
+        checks: list[Check] = []
+        for route in routes_of([self]):
+            if not route.may_go_unchecked:
+                checks += route.read()
+            elif not route.client.is_down(route.root):
+                with suppress(StoreUnavailableError):
+                    checks += route.read()
+        reached = [check for check in checks if check.is_reached]
+        outcome = "went on, under stop='never'" if self.is_observer else "was not run"
+        return cap_reached(reached, f"{what} {outcome}.") if reached else None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._link()
+    def _news_of(self, error: BudgetError) -> News:
+        news = News(self.uses_shared_store)
+        for route in routes_of([self]):
+            route.tell_of_refusal(error, [self], news)
+        return news
+
+
+class _Picked(Meter):
+    """A handler's meter on the budget that its function picked. It shares its warnings."""
+
+    def __init__(self, template: Meter, budget: Budget) -> None:
+        vars(self).update(vars(template))
+        self.budget = budget
+        self._identity = (template, budget.id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Picked) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)

@@ -8,33 +8,35 @@ from .._values.money import to_float
 from .._values.names import DEFAULT_NAME, budget_key
 from .._values.periods import KINDS, Calendar, Per, Slot
 from .._values.records import Status
-from .._values.usage import Tally
-from ..stores._base import Account, Label
-from .ledger import Ledger
+from ..stores._types import Account, Balance, Label
+from .client import StoreClient
 
-_ASSUMED_LIMIT = 4096
+BudgetId = tuple[str, str]  # A store's identity and a budget's key. It keeps neither alive.
+
+ASSUMED_LIMIT = 4096
 _ASSUMED_REPLY = 256
 _MOST_MODELS = 256
 
 
-class Replies:
-    """The lengths of the replies seen, by model. A lost update only blurs an estimate."""
+class ReplyLengths:
+    """The lengths of the replies seen, by model. Threads may lose an update, which is harmless."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, int, int]] = {}
 
     def add(self, model: str, tokens: int) -> None:
-        count, total, largest = self._seen.get(model, (0, 0, 0))
+        count, total, longest = self._seen.get(model, (0, 0, 0))
         if count or len(self._seen) < _MOST_MODELS:
-            self._seen[model] = (count + 1, total + tokens, tokens if tokens > largest else largest)
+            self._seen[model] = (count + 1, total + tokens, max(longest, tokens))
 
     def mean(self, model: str) -> int:
         count, total, _ = self._seen.get(model, (1, _ASSUMED_REPLY, 0))
         return round(total / count)
 
     def assumed_limit(self, model: str) -> int:
-        seen = self._seen.get(model)
-        return seen[2] if seen and seen[2] > _ASSUMED_LIMIT else _ASSUMED_LIMIT
+        """The output to reserve for a call that has no limit."""
+        _, _, longest = self._seen.get(model, (0, 0, 0))
+        return max(longest, ASSUMED_LIMIT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,19 +46,7 @@ class Tree:
     calendar: Calendar
     retention_seconds: int
     allows_when_down: bool
-    replies: Replies = field(default_factory=Replies)
-
-
-class _Edition:
-    """Changes after any cap does, so that routes can keep what they have worked out."""
-
-    mark = object()
-
-    def renew(self) -> None:
-        self.mark = object()
-
-
-caps_edition = _Edition()
+    reply_lengths: ReplyLengths = field(default_factory=ReplyLengths)
 
 
 class Budget:
@@ -65,67 +55,75 @@ class Budget:
         name: str | None,
         per: Per | None,
         tree: Tree,
-        ledger: Ledger,
+        client: StoreClient,
         parent: "Budget | None" = None,
     ) -> None:
         self.name = name
         self.per = per
-        self.kind = KINDS.index(per)
         self.tree = tree
-        self.ledger = ledger
-        self.ancestors: tuple[Budget, ...] = (parent, *parent.ancestors) if parent else ()
-        above = parent.key if parent and parent.ledger is ledger else None
+        self.client = client
+        self.ancestors: tuple[Budget, ...] = parent.upwards() if parent else ()
+        above = parent.key if parent and parent.client is client else None
         self.key: str = budget_key(above, DEFAULT_NAME if name is None else name)
         self.root = self.key.partition("/")[0]
-        self.cap: int | None = None
+        self.max_cost: int | None = None  # As the code set it. The store may override it.
         self.label: Label | None = None
-        self.listeners: Any = None  # Kept alive here; the ledger refers to them weakly.
+        self.listeners: Any = None  # Kept alive here, as the client refers to them weakly.
 
-    def set_cap(self, cap: int | None) -> None:
-        self.cap = cap
-        self.label = Label(cap, self.per, str(self.tree.calendar.zone))
-        caps_edition.renew()
+    def upwards(self) -> tuple["Budget", ...]:
+        """This budget, then its ancestors."""
+        return (self, *self.ancestors)
+
+    @property
+    def top(self) -> "Budget":
+        """The root of the tree. If any budget on the way up is in a shared store, this one is."""
+        return self.upwards()[-1]
+
+    @property
+    def id(self) -> BudgetId:
+        return self.client.identity, self.key
+
+    def set_max_cost(self, max_cost: int | None) -> None:
+        self.max_cost = max_cost
+        self.label = Label(max_cost, self.per, str(self.tree.calendar.zone))
 
     def account(self, slot: Slot) -> Account:
-        return self.key, slot.periods[self.kind]
+        return self.key, slot.periods[KINDS.index(self.per)]
 
     def resets_at(self, slot: Slot) -> datetime | None:
         return self.tree.calendar.end_of(slot, self.per)
 
     def title(self) -> str:
-        """How messages speak of it."""
+        """How messages speak of this budget."""
         if self.name is None:
             return "The run's budget" if self.ancestors else "The budget"
         above = [budget.name for budget in reversed(self.ancestors) if budget.name is not None]
         return f"Budget {self.name!r}" + (f" (in {'/'.join(above)!r})" if above else "")
 
-    def read(self, slot: Slot) -> tuple[Tally, int]:
-        return self.ledger.store.read(self.root, [self.account(slot)])[0]
+    def balance(self) -> Balance:
+        return self.client.read(self.root, [self.account(self.tree.calendar.now())])[0]
 
     def status(self) -> Status:
         slot = self.tree.calendar.now()
-        wanted = [self, *(budget for budget in self.ancestors if budget.cap is not None)]
-        totals: dict[Budget, tuple[Tally, int]] = {}
-        for ledger in dict.fromkeys(budget.ledger for budget in wanted):
-            group = [budget for budget in wanted if budget.ledger is ledger]
-            found = ledger.store.read(group[0].root, [budget.account(slot) for budget in group])
-            totals.update(zip(group, found, strict=True))
+        balances: dict[Budget, Balance] = {}
+        for client in dict.fromkeys(budget.client for budget in self.upwards()):
+            group = [budget for budget in self.upwards() if budget.client is client]
+            found = client.read(group[0].root, [budget.account(slot) for budget in group])
+            balances.update(zip(group, found, strict=True))
+        caps = {budget: each.cap_in_force(budget.max_cost) for budget, each in balances.items()}
         left = [
-            cap - tally.cost - reserved
-            for budget, (tally, reserved) in totals.items()
-            if (cap := budget.cap) is not None
+            cap - balances[budget].spent - balances[budget].reserved
+            for budget, cap in caps.items()
+            if cap is not None
         ]
-        tally, reserved = totals[self]
+        own, own_cap = balances[self], caps[self]
         return Status(
             name=self.name,
-            total_cost=to_float(tally.cost),
-            estimated_part=to_float(tally.estimated),
-            reserved=to_float(reserved),
+            total_cost=to_float(own.spent),
+            estimated_part=to_float(own.tally.estimated),
+            reserved=to_float(own.reserved),
             remaining=to_float(max(0, min(left))) if left else None,
-            max_cost=None if self.cap is None else to_float(self.cap),
-            usage=tally.usage,
+            max_cost=None if own_cap is None else to_float(own_cap),
+            usage=own.tally.usage,
             resets_at=self.resets_at(slot),
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"listeners": None}  # Callbacks belong to their process.

@@ -8,7 +8,7 @@ from typing import Any
 from .._values.records import CallRecord
 from .tracker import CostTracker
 
-# It is not thread-safe, so all feeding goes through this lock.
+# ExecutionKit's tracker is not thread-safe, so all feeding goes through this lock.
 _lock = threading.RLock()
 _ours: weakref.WeakKeyDictionary[Any, CostTracker] = weakref.WeakKeyDictionary()
 

@@ -1,22 +1,47 @@
-"""Subscribers and alerts. A callback that fails breaks neither the call nor the totals."""
+"""The callbacks that users give a tracker, and which of them a charge makes due."""
 
-import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from .._values.errors import StoreUnavailableError
-from .._values.names import is_within
-from .._values.periods import Slot
-from .._values.records import CallRecord, Status
+from .._values.records import Status
 from .._values.warn import logger
+from ..stores._types import Balance, Charge
 from .budget import Budget
-from .ledger import Ledger
+from .client import StoreClient
+
+Callback = Callable[[Any], object]
 
 _lock = threading.RLock()
+
+
+class Callbacks:
+    """Callbacks that can be listed on one thread while another adds or removes one."""
+
+    def __init__(self) -> None:
+        self._by_subscription: dict[object, Callback] = {}
+
+    def add(self, callback: Callback) -> Callable[[], None]:
+        """Returns a function that removes it again."""
+        if not callable(callback):
+            raise TypeError(
+                "callback must be a plain function or an async one, of one argument, "
+                f"not {type(callback).__name__}."
+            )
+        subscription = object()
+        self._by_subscription[subscription] = callback
+
+        def unsubscribe() -> None:
+            self._by_subscription.pop(subscription, None)
+
+        return unsubscribe
+
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self._by_subscription.copy().values())
 
 
 class Listeners:
@@ -24,46 +49,67 @@ class Listeners:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.subscribers: dict[object, Callable[[CallRecord], object]] = {}
-        self.alerts: dict[Fraction, tuple[Callable[[Status], object], ...]] = {}
-        self.fired: dict[Fraction, str] = {}  # The period in which each alert last fired.
-        if budget.ledger.listeners is None:
-            budget.ledger.listeners = WeakValueDictionary()
-        self._peers = budget.ledger.listeners.setdefault(budget.key, WeakSet())
+        self.of_calls = Callbacks()
+        self.of_refusals = Callbacks()
+        self.alerts: dict[Fraction, Callbacks] = {}
+        # By alert: the period in which it was last found to have fired, in any process.
+        self._fired_in: dict[Fraction, str] = {}
+        self._back_under: set[Fraction] = set()  # Those whose mark has since risen above the spend.
+        if budget.client.listeners is None:
+            budget.client.listeners = WeakValueDictionary()
+        self._peers = budget.client.listeners.setdefault(budget.key, WeakSet())
         self._peers.add(self)
 
-    def subscribe(self, callback: Callable[[CallRecord], object]) -> Callable[[], None]:
-        def unsubscribe() -> None:
-            with _lock:
-                others = self.subscribers.items()
-                self.subscribers = {key: each for key, each in others if key is not unsubscribe}
-
+    def add_alert(self, fraction: Fraction, callback: Callback) -> None:
         with _lock:
-            self.subscribers = self.subscribers | {unsubscribe: _checked(callback)}
-        return unsubscribe
-
-    def add_alert(self, fraction: Fraction, callback: Callable[[Status], object]) -> None:
-        with _lock:
-            callbacks = (*self.alerts.get(fraction, ()), _checked(callback))
+            callbacks = self.alerts.get(fraction) or Callbacks()
+            callbacks.add(callback)
             self.alerts = self.alerts | {fraction: callbacks}
 
-    def check_alerts(self, slot: Slot, spent: int) -> None:
+    def alerts_after(self, charge: Charge, balance: Balance) -> list[tuple[Fraction, bool]]:
+        """The alerts that may be due, each with whether this charge took the spend to its mark."""
+        cap = balance.cap_in_force(self.budget.max_cost)
+        _, period = self.budget.account(charge.slot)
+        spent_before = balance.spent - charge.tallies[self.budget.key].cost
+        due = []
+        for fraction in sorted(self.alerts):
+            if cap is None or balance.spent < fraction * cap:
+                if self._fired_in.pop(fraction, None) == period:
+                    self._back_under.add(fraction)
+                continue
+            has_crossed = spent_before < fraction * cap or fraction in self._back_under
+            if has_crossed or self._fired_in.get(fraction) != period:
+                due.append((fraction, has_crossed))
+        return due
+
+    def fire(
+        self, fraction: Fraction, has_crossed: bool, charge: Charge, balance: Balance
+    ) -> Iterator[tuple[Callback, Status]]:
+        """An alert's callbacks, if the store says that no other process has had them.
+
+        An alert fires the first time in a period, and then once for each cap whose mark the
+        spend crosses from below.
+        """
         budget = self.budget
-        account = budget.account(slot)
-        for fraction, callbacks in sorted(self.alerts.items()):
-            if budget.cap is None or spent < fraction * budget.cap:
-                self.fired.pop(fraction, None)  # Another process may have reset the budget.
-            elif self.fired.get(fraction) != account[1]:
-                try:
-                    status = budget.status()
-                    token = os.urandom(8).hex()
-                    is_first = budget.ledger.store.claim(budget.root, account, str(fraction), token)
-                except StoreUnavailableError as error:
-                    logger.warning("An alert will be tried again after the next call. %s", error)
-                    return
-                self.fired[fraction] = account[1]
-                if is_first:
-                    call_each(callbacks, status)
+        account = budget.account(charge.slot)
+        cap = balance.cap_in_force(budget.max_cost)
+
+        def mark(name: str) -> bool:
+            return budget.client.books.mark_alert(budget.root, account, name, os.urandom(8).hex())
+
+        try:
+            status = budget.status()
+            is_ours = (mark(str(fraction)) or has_crossed) and mark(f"{fraction} of {cap}")
+        except StoreUnavailableError as error:
+            logger.warning("An alert will be tried again after the next call. %s", error)
+            self._fired_in.pop(fraction, None)
+            if has_crossed:
+                self._back_under.add(fraction)
+            return
+        self._fired_in[fraction] = account[1]
+        self._back_under.discard(fraction)
+        if is_ours:
+            yield from ((callback, status) for callback in self.alerts[fraction])
 
 
 def listeners_of(budget: Budget) -> Listeners:
@@ -74,32 +120,9 @@ def listeners_of(budget: Budget) -> Listeners:
     return listeners
 
 
-def listening_to(ledger: Ledger, key: str) -> list[Listeners]:
+def listening_to(client: StoreClient, key: str) -> list[Listeners]:
+    """The listeners of every tracker object in this process that stands for this budget."""
+    if not client.listeners:
+        return []
     with _lock:
-        return list(ledger.listeners.get(key, ())) if ledger.listeners else []
-
-
-def renew_alerts(budget: Budget) -> None:
-    """After a reset, let the alerts of this budget and its descendants fire again."""
-    with _lock:
-        for key, peers in list((budget.ledger.listeners or {}).items()):
-            if is_within(key, budget.key):
-                for listeners in peers:
-                    listeners.fired.clear()
-
-
-def call_each(callbacks: Iterable[Callable[[Any], object]], argument: object) -> None:
-    for callback in callbacks:
-        try:
-            callback(argument)
-        except Exception:
-            logger.exception("A tracker's callback failed. The totals are not affected.")
-
-
-def _checked(callback: Callable[[Any], object]) -> Callable[[Any], object]:
-    if not callable(callback) or inspect.iscoroutinefunction(callback):
-        raise TypeError(
-            "callback must be a plain function of one argument. To run async code, schedule it "
-            "from one, with asyncio.run_coroutine_threadsafe."
-        )
-    return callback
+        return list(client.listeners.get(key, ()))

@@ -1,227 +1,182 @@
-"""The budgets that one call counts in, grouped by store, and how a cost is booked in them."""
+"""The budgets that one call counts in, grouped so that each group changes atomically."""
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from .._values.errors import BudgetExceededError
-from .._values.money import format_amount, to_decimal, to_float
-from .._values.periods import Slot
+from .._report.budgets import path_of
+from .._values.errors import BudgetError, StoreUnavailableError
 from .._values.records import CallRecord
 from .._values.usage import Tally
-from ..stores._base import Account, Entry, Limit
-from .budget import Budget, caps_edition
-from .ledger import Ledger, Settlement, T, process
-from .listeners import call_each, listening_to
-
-BudgetId = tuple[str, str]  # A store's identity and a budget's key. It keeps neither alive.
-
-_serial = itertools.count()
-
-
-def new_id() -> str:
-    return f"{process.name}{next(_serial):x}"
-
-
-class Payer(Protocol):
-    """A handler, as far as budgets are concerned."""
-
-    budget: Budget
-    ceiling: int | None  # A cap of its own on that budget.
-    is_strict: bool
-
-
-class Guard(NamedTuple):
-    """One payer's view of one budget's cap."""
-
-    budget: Budget
-    payer: int  # Its place among the route's payers.
-    limited_by: Payer | None  # The payer, if this is its own budget: its ceiling applies.
-    is_strict: bool  # Whether a call's whole worst case must fit.
-
-    def cap(self) -> int | None:
-        cap = self.budget.cap
-        if self.limited_by is None or (ceiling := self.limited_by.ceiling) is None:
-            return cap
-        return ceiling if cap is None else min(cap, ceiling)
-
-
-class Reading(NamedTuple):
-    """A cap, and the balance that was found under it."""
-
-    guard: Guard
-    slot: Slot
-    cap: int
-    spent: int
-    reserved: int = 0
-
-    def exceeded(self, message: str) -> BudgetExceededError:
-        """The error whose message goes on from the budget's name."""
-        budget = self.guard.budget
-        resets_at = budget.resets_at(self.slot)
-        renews = f" It renews at {resets_at.isoformat(' ', 'minutes')}." if resets_at else ""
-        return BudgetExceededError(
-            f"{budget.title()} {message}{renews}",
-            budget=budget.name,
-            max_cost=to_float(self.cap),
-            spent=to_float(self.spent),
-            resets_at=resets_at,
-        )
-
-    def reached(self, outcome: str) -> BudgetExceededError:
-        return self.exceeded(
-            f"has spent {format_amount(self.spent)} of max_cost={format_amount(self.cap)}. "
-            f"{outcome} Raise max_cost to go on."
-        )
-
-
-def tightest(readings: Sequence[Reading]) -> Reading:
-    return min(readings, key=lambda reading: reading.cap - reading.spent)
-
-
-class Booking(NamedTuple):
-    """What a call cost, by each payer's rates."""
-
-    model: str
-    step: str
-    tags: Sequence[str]
-    tallies: Sequence[Tally]
-    rate_keys: Sequence[str | None]
-    estimated: bool
-
-
-class Caps:
-    """The caps on one leg, for as long as the hour and the caps stay the same."""
-
-    __slots__ = ("accounts", "each", "edition", "limits", "lowest", "slot")
-
-    def __init__(self, guards: Sequence[Guard], slot: Slot) -> None:
-        self.edition = caps_edition.mark
-        self.slot = slot
-        self.each = [(guard, cap) for guard in guards if (cap := guard.cap()) is not None]
-        self.lowest = min([cap for _, cap in self.each], default=0)
-        self.accounts = [guard.budget.account(slot) for guard, _ in self.each]
-        # That something is left under each: all that the first two modes ask of a call.
-        self.limits: list[Limit] = [
-            (*guard.budget.account(slot), cap - 1) for guard, cap in self.each
-        ]
-
-    def readings(self, balances: Sequence[Sequence[int]]) -> list[Reading]:
-        pairs = zip(self.each, balances, strict=False)
-        return [Reading(guard, self.slot, cap, *balance) for (guard, cap), balance in pairs]
-
-    def reached(self, spent: Sequence[int]) -> list[Reading]:
-        readings = self.readings([(total,) for total in spent])
-        return [reading for reading in readings if reading.spent >= reading.cap]
-
-
-class Leg:
-    """The route's budgets in one tree of one store. They change together, atomically."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.ledger = budget.ledger
-        self.root = budget.root
-        self.tree = budget.tree
-        self.payer_of: dict[str, int] = {}  # By budget key: whose rates it is charged at.
-        self.guards: list[Guard] = []
-        self.hourly = False
-        self._caps: Caps | None = None
-
-    def caps(self) -> Caps:
-        caps, slot = self._caps, self.tree.calendar.now()
-        if caps is None or caps.slot is not slot or caps.edition is not caps_edition.mark:
-            caps = self._caps = Caps(self.guards, slot)
-        return caps
-
-    def by_budget(self, by_payer: Sequence[T]) -> list[tuple[str, T]]:
-        pairs = []
-        for key, payer in self.payer_of.items():
-            pairs.append((key, by_payer[payer]))
-        return pairs
-
-    def entry(self, slot: Slot, booking: Booking) -> Entry:
-        labels: Sequence[object] = ()
-        if self.ledger.is_shared:
-            labels = [(each.key, each.label) for each, *_ in self.guards if each.label]
-        keep_until = slot.hour + self.tree.retention_seconds
-        tallies = self.by_budget(booking.tallies)
-        return Entry(slot, self.hourly, keep_until, booking.model, booking.step, tallies, labels)
-
-    def release(self, hold_id: str) -> None:
-        self.ledger.settle(Settlement(self.root, hold_id, self.payer_of, None))
-
-    def settle(self, slot: Slot, hold_id: str, booking: Booking) -> list[Reading] | None:
-        """Returns the caps that are now reached, or None if the settle will land later."""
-        # A cap is judged in the present period, though the cost belongs to the one it began in.
-        caps = self.caps()
-        watch, then = caps.accounts, None
-        if self.ledger.listeners is not None:
-            then = self._watch_alerts(slot, watch := list(watch))
-        entry = self.entry(slot, booking)
-        spent = self.ledger.settle(
-            Settlement(self.root, hold_id, self.payer_of, entry, watch, then)
-        )
-        if spent and max(spent) >= caps.lowest:
-            return caps.reached(spent)
-        return None if spent is None else []
-
-    def tell_subscribers(self, booking: Booking) -> None:
-        for key, payer in self.payer_of.items():
-            callbacks = []
-            for listeners in listening_to(self.ledger, key):
-                for callback in listeners.subscribers.values():
-                    if callback not in callbacks:
-                        callbacks.append(callback)
-            if callbacks:
-                tally = booking.tallies[payer]
-                record = CallRecord(
-                    model=booking.model,
-                    rate_key=booking.rate_keys[payer],
-                    step=booking.step,
-                    tags=tuple(booking.tags),
-                    usage=tally.usage,
-                    cost=to_decimal(tally.cost),
-                    estimated=booking.estimated or tally.estimated > 0,
-                )
-                call_each(callbacks, record)
-
-    def _watch_alerts(self, slot: Slot, watch: list[Account]) -> Callable[[list[int]], None]:
-        first = len(watch)
-        alerting = [
-            each for key in self.payer_of for each in listening_to(self.ledger, key) if each.alerts
-        ]
-        watch += [listeners.budget.account(slot) for listeners in alerting]
-
-        def check(spent: list[int]) -> None:
-            for listeners, total in zip(alerting, spent[first:], strict=True):
-                listeners.check_alerts(slot, total)
-
-        return check
+from ..stores._types import Balance, Charge, Hold
+from .budget import Budget, BudgetId
+from .check import Check, Payer
+from .client import OpenCall, Settlement, new_id
+from .listeners import listening_to
+from .news import News
 
 
 class Route:
-    """Every budget that some payers lead to, once, charged at the rates of the last to do so."""
+    """One call's budgets in one tree of one store, and the hold that it has in them."""
 
-    def __init__(self, payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> None:
-        legs: dict[tuple[bool, str, str], Leg] = {}
-        for index, payer in enumerate(payers):
-            for budget in (payer.budget, *payer.budget.ancestors):
-                if (budget.ledger.identity, budget.key) in skipped:
-                    continue
-                where = (budget.ledger.is_shared, budget.ledger.identity, budget.root)
-                leg = legs.get(where) or legs.setdefault(where, Leg(budget))
-                leg.payer_of[budget.key] = index
-                limited_by = payer if budget is payer.budget else None
-                leg.guards.append(Guard(budget, index, limited_by, payer.is_strict))
-                leg.hourly |= budget.per == "hour"
-        # Memory first, where a refusal costs no round trip.
-        self.legs = [legs[where] for where in sorted(legs)]
-        self.slowest: Ledger = self.legs[-1].ledger if legs else payers[0].budget.ledger
-        self.budget_ids: tuple[BudgetId, ...] = tuple(
-            (leg.ledger.identity, key) for leg in self.legs for key in leg.payer_of
+    def __init__(self, budget: Budget) -> None:
+        self.client = budget.client
+        self.root = budget.root
+        self.tree = budget.tree
+        self.slot = self.tree.calendar.now()  # A cost belongs to the period in which it began.
+        self.members: list[tuple[Budget, Payer]] = []  # Each budget, with each payer under it.
+        self.payer_of: dict[str, Payer] = {}  # By budget key: whose rates it is charged at.
+        self.hold: Hold | None = None
+        self.checks: list[Check] = []  # As they stood when the call last asked for room.
+
+    @property
+    def may_go_unchecked(self) -> bool:
+        """Whether every payer lets a call go while the store is unavailable."""
+        return all(
+            payer.is_observer or (self.client.is_shared and budget.tree.allows_when_down)
+            for budget, payer in self.members
         )
-        self.paying = {payer for leg in self.legs for payer in leg.payer_of.values()}
-        self.is_strict = any(payer.is_strict for payer in payers)
 
-    async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
-        return await self.slowest.run(work, undo)
+    def new_checks(self) -> list[Check]:
+        """The caps of the present period. Any named budget may have one in the store."""
+        slot = self.tree.calendar.now()
+        checks = []
+        for budget, payer in self.members:
+            if budget.name is not None or budget.max_cost is not None:
+                checks.append(Check(budget, payer, slot, budget.max_cost))
+            if budget is payer.budget and payer.ceiling is not None:
+                checks.append(Check(budget, payer, slot, payer.ceiling, is_ceiling=True))
+        return checks
+
+    def read(self) -> list[Check]:
+        """The caps of the present period, with their balances."""
+        checks = self.new_checks()
+        if checks:
+            accounts = [check.budget.account(check.slot) for check in checks]
+            _fill_in(checks, self.client.read(self.root, accounts))
+        return checks
+
+    def reserve(
+        self, amounts: Mapping[Payer, int], estimate: Callable[[], Charge], call: OpenCall
+    ) -> bool:
+        """Take a hold if all of `checks` have room, and fill in their balances either way."""
+        by_budget = {key: amounts[payer] for key, payer in self.payer_of.items()}
+        # Noted before it is sent, so that a call that is interrupted here can still release it.
+        self.hold = Hold(new_id(), self.root, self.slot, by_budget, estimate)
+        limits = [check.limit() for check in self.checks]
+        is_taken, balances = self.client.reserve(self.hold, limits, call)
+        if not is_taken:
+            self.hold = None
+        _fill_in(self.checks, balances)
+        return is_taken
+
+    def release(self) -> None:
+        if self.hold:
+            # Only a memory store in another process raises here, and it never took the hold.
+            with suppress(StoreUnavailableError):
+                self.client.settle(Settlement(self.root, self.hold.id, self.hold, None))
+            self.hold = None
+
+    def charge(self, model: str, step: str, tallies: Mapping[Payer, Tally]) -> Charge:
+        budgets = [budget for budget, _ in self.members]
+        retention = max(budget.tree.retention_seconds for budget in budgets)
+        labelled = budgets if self.client.is_shared else []
+        return Charge(
+            slot=self.slot,
+            hourly=any(budget.per == "hour" for budget in budgets),
+            keep_until=self.slot.hour + retention,
+            model=model,
+            step=step,
+            tallies={key: tallies[payer] for key, payer in self.payer_of.items()},
+            labels={budget.key: budget.label for budget in labelled if budget.label},
+        )
+
+    def settle(self, charge: Charge, charge_id: str, news: News) -> list[Check]:
+        """Book a charge in place of the hold, if there is one. Returns the caps now reached.
+
+        Args:
+            charge_id: Makes a repeat harmless where there is no hold, whose id does that.
+            news: Gets the alerts that are now due.
+        """
+        # A cap is judged in the present period, though the cost belongs to the one it began in.
+        checks = self.new_checks()
+        alerting = [
+            listeners
+            for key in self.payer_of
+            for listeners in listening_to(self.client, key)
+            if listeners.alerts
+        ]
+        watch = [check.budget.account(check.slot) for check in checks]
+        watch += [listeners.budget.account(charge.slot) for listeners in alerting]
+
+        def note_alerts(balances: list[Balance], news: News) -> None:
+            for listeners, balance in zip(alerting, balances[len(checks) :], strict=True):
+                news.add_alerts(listeners, charge, balance)
+
+        on_late = news.later(note_alerts) if alerting else None
+        settled_id = self.hold.id if self.hold else charge_id
+        balances = self.client.settle(
+            Settlement(self.root, settled_id, self.hold, charge, watch, on_late)
+        )
+        if balances is None:
+            checks = self._checks_after(charge)
+        else:
+            _fill_in(checks, balances)
+            note_alerts(balances, news)
+        return [check for check in checks if check.is_reached]
+
+    def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:
+        for key, payer in self.payer_of.items():
+            callbacks = []
+            for listeners in listening_to(self.client, key):
+                for callback in listeners.of_calls:
+                    if callback not in callbacks:
+                        callbacks.append(callback)
+            if callbacks:
+                news.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
+
+    def tell_of_refusal(self, error: BudgetError, payers: Collection[Payer], news: News) -> None:
+        """Tell the listeners of the budgets that these payers spend in."""
+        for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
+            for listeners in listening_to(self.client, key):
+                news.add(listeners.of_refusals, error)
+
+    def _checks_after(self, charge: Charge) -> list[Check]:
+        """When the store is slow to answer: what it said at the start, plus this charge."""
+        checks = []
+        for check in self.checks:
+            tally = check.balance.tally.plus(charge.tallies[check.budget.key])
+            checks.append(replace(check, balance=replace(check.balance, tally=tally)))
+        return checks
+
+    def _path_under(self, key: str) -> str | None:
+        """The innermost named budget through which the call reaches the budget of this key."""
+        named = [
+            budget
+            for member, payer in self.members
+            if member.key == key
+            for budget in payer.budget.upwards()
+            if budget.name is not None
+        ]
+        return path_of(max(named, key=lambda each: len(each.ancestors)).key) if named else None
+
+
+def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> list[Route]:
+    """Every budget that the payers lead to, once, charged at the rates of the last to do so."""
+    routes: dict[tuple[bool, str, str], Route] = {}
+    for payer in payers:
+        for budget in payer.budget.upwards():
+            if budget.id in skipped:
+                continue
+            where = (budget.client.is_shared, budget.client.identity, budget.root)
+            if where not in routes:
+                routes[where] = Route(budget)
+            routes[where].members.append((budget, payer))
+            routes[where].payer_of[budget.key] = payer
+    # Memory comes first, because a refusal there costs no round trip.
+    return [routes[where] for where in sorted(routes)]
+
+
+def _fill_in(checks: Sequence[Check], balances: Sequence[Balance]) -> None:
+    for check, balance in zip(checks, balances, strict=False):
+        check.balance = balance

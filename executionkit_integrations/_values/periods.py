@@ -62,6 +62,10 @@ def wall_clock() -> float:
     return time.time()
 
 
+def now() -> datetime:
+    return datetime.fromtimestamp(wall_clock(), UTC)
+
+
 def slot_of(day: str, hour: int) -> Slot:
     year, week, _ = date.fromisoformat(day).isocalendar()
     return Slot(day, hour, (ALL_TIME, day[:7], f"{year}-W{week:02d}", day, f"H{hour}"))

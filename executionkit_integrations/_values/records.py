@@ -1,7 +1,7 @@
 """What a tracker tells its readers and listeners."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from decimal import Decimal
 
 from .usage import Usage
@@ -9,7 +9,11 @@ from .usage import Usage
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """A budget's current period, read at one moment. The fields are as on `CostTracker`."""
+    """A budget's current period, read at one moment.
+
+    The fields are as on `CostTracker`, but `max_cost` is the cap in force: the override or else
+    the tracker's `max_cost`, plus credits.
+    """
 
     name: str | None
     total_cost: float
@@ -31,6 +35,11 @@ class CallRecord:
             for a charge or an unpriced call.
         step: The graph node, agent or tool that made the call; "" if none.
         estimated: Whether `cost` is an estimate.
+        id: Unique to this cost, and the same for every subscriber that hears of it.
+        time: When the call began, in UTC.
+        budget: The path of its innermost named budget, as reports show it; None if it has none.
+        run_id: The framework's id of the call; None if it has none.
+        response_id: The provider's id of the reply; None if none reached us.
     """
 
     model: str
@@ -40,3 +49,9 @@ class CallRecord:
     usage: Usage
     cost: Decimal
     estimated: bool
+    # Two records are equal if they cost the same for the same work, so these are not compared.
+    id: str = field(default="", compare=False)
+    time: datetime = field(default=datetime.fromtimestamp(0, UTC), compare=False)
+    budget: str | None = field(default=None, compare=False)
+    run_id: str | None = field(default=None, compare=False)
+    response_id: str | None = field(default=None, compare=False)

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from langchain_core import exceptions
 
-from .._meter.handler import Block
+from .._meter.block import Block
 from .._values.errors import BudgetError, recast
 
 # LangChain's middleware does not retry a ModelError, nor LangGraph a RuntimeError.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 
-from .._meter.handler import Block
+from .._meter.block import Block
 from .._values.errors import BudgetError
 from . import _spans
 from ._internals.frames import ended_a_run_unawaited

@@ -47,7 +47,7 @@ def test_a_bad_amount_names_its_argument(handler_class, argument, value):
         ({"rates": 3e-6}, "rates must be"),
         ({"rates": "rates.toml"}, r"load_rates\(path\)"),
         ({"rates": Rates(input=0, output=0), **PAIR}, "Give one of them"),
-        ({"stop": "never", **PAIR}, "stop must be"),
+        ({"stop": "sometimes", **PAIR}, "stop must be"),
         ({"tokenizer": "cl100k", **PAIR}, "tokenizer"),
         ({"tracker": 0.5, **PAIR}, "tracker must be"),
     ],

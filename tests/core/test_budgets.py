@@ -17,7 +17,7 @@ from executionkit_integrations import (
 from executionkit_integrations._meter.request import Batch
 from executionkit_integrations._values.errors import recast
 from executionkit_integrations._values.usage import Reply
-from executionkit_integrations.stores import _memory
+from executionkit_integrations.stores import _in_memory as _memory
 from tests.core.calls import metered, new_call, spend, started
 
 
@@ -77,9 +77,12 @@ def test_each_budget_is_charged_at_the_innermost_rates_that_lead_to_it():
 
 
 @pytest.mark.parametrize("stop", ["at_limit", "next_call", "before_limit"])
-def test_a_cap_of_zero_refuses_even_a_free_model(stop):
+def test_a_cap_of_zero_refuses_all_but_a_free_model(stop):
     with pytest.raises(BudgetExceededError):
-        started(metered(output_rate=0, max_cost=0, stop=stop))
+        started(metered(output_rate=1e-12, max_cost=0, stop=stop))
+    with pytest.raises(BudgetExceededError):
+        started(metered(rates=lambda model, usage: 0, max_cost=0, stop=stop))
+    assert spend(metered(output_rate=0, max_cost=0, stop=stop), limit=None) is None
 
 
 def test_a_call_with_no_limit_reserves_4096_tokens_or_the_largest_reply_seen():
@@ -87,7 +90,7 @@ def test_a_call_with_no_limit_reserves_4096_tokens_or_the_largest_reply_seen():
     call = started(handler, limit=None)
     assert handler.tracker.reserved == 4.096
     call.end(Reply(CallUsage(10, 5000)))
-    started(handler, limit=None)
+    call = started(handler, limit=None)
     assert handler.tracker.reserved == 5
 
 
@@ -155,15 +158,15 @@ async def test_waiters_start_in_order_of_arrival_and_a_cancelled_one_leaves_noth
 
 async def test_a_wait_that_runs_out_names_the_calls_that_hold_the_money():
     handler = metered(max_cost=1, max_wait=0.01)
-    await hold_everything(handler, model="slow", step="research")
+    _holder = await hold_everything(handler, model="slow", step="research")
     with pytest.raises(BudgetBusyError, match=r"1 call to 'slow' in step 'research' \(1.00\)"):
         await new_call(handler).astart()
 
 
 async def test_a_waiter_starts_when_the_cap_rises():
     handler = metered(max_cost=1)
-    await hold_everything(handler)
-    waiter = asyncio.create_task(new_call(handler).astart())
+    _holder, call = await hold_everything(handler), new_call(handler)
+    waiter = asyncio.create_task(call.astart())
     await asyncio.sleep(0)
     assert not waiter.done()
     handler.max_cost = 2
@@ -193,4 +196,6 @@ def test_before_limit_refuses_embeddings_that_an_inner_handler_would_leave_unpri
     outer = metered(max_cost=1, stop="before_limit", embedding_rate=1e-6)
     with pytest.raises(UnknownModelError, match="embedding_rate"):
         started(outer, metered(outer.tracker.child()), embedding=True)
-    assert started(outer, metered(), embedding=True).parts  # That one pays only its own budget.
+    assert started(
+        outer, metered(), embedding=True
+    ).is_reserved  # That one pays only its own budget.

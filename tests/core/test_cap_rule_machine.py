@@ -141,8 +141,8 @@ class CapRule(RuleBasedStateMachine):
     @rule()
     def expire(self):
         entry = next(entry for entry in self.open if not entry.is_lapsed)
-        for part in entry.call.parts:
-            part.leg.ledger.store.renew(part.leg.root, [part.hold_id], 0)
+        for route in entry.call.routes:
+            route.client.books.renew(route.root, [route.hold.id], 0)
         time.sleep(0.002)  # Redis counts leases in milliseconds.
         entry.is_lapsed = True
         self.book(entry.budgets, entry.expected, estimated=True)

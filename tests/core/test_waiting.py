@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from executionkit_integrations._tracker import waiting as _waiting
+from executionkit_integrations._tracker import queues
 from tests.core.calls import metered, new_call, started
 
 
@@ -22,7 +22,7 @@ def handler():
 
 
 def lines_of(handler):
-    return handler.tracker._budget.ledger.lines.by_budget
+    return handler.tracker._budget.client.queues.by_budget
 
 
 async def wait_in_line(handler):
@@ -41,14 +41,14 @@ def test_a_waiter_whose_loop_has_stopped_holds_up_nobody_and_goes_on_later(handl
         started(handler).release()
         assert not lines_of(handler)
         runner.run(asyncio.wait_for(task, 10))
-    assert call.parts
+    assert call.is_reserved
     assert not lines_of(handler)
 
 
 async def test_a_loop_that_waits_for_a_thread_does_not_keep_that_thread_in_line(
     handler, elsewhere, monkeypatch
 ):
-    monkeypatch.setattr(_waiting, "ABSENT_SECONDS", 0.01)
+    monkeypatch.setattr(queues, "ABSENT_SECONDS", 0.01)
     holder = elsewhere(lambda: started(handler))
     waiting = [await wait_in_line(handler) for _ in range(3)]
     holder.release()

@@ -5,7 +5,7 @@ import executionkit as kit
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning
-from executionkit_integrations._meter import reservation as _reservation
+from executionkit_integrations._meter import call as _call
 from executionkit_integrations.executionkit import MeteredProvider
 from tests.loopback import Reply, runaway
 
@@ -120,7 +120,7 @@ async def test_a_metered_provider_inside_another_counts_once_in_each_budget(prov
 
 
 async def test_a_call_waits_for_a_slow_stream_that_is_being_read(provider, client, monkeypatch):
-    monkeypatch.setattr(_reservation, "STALL_SECONDS", 0)
+    monkeypatch.setattr(_call, "STALL_SECONDS", 0)
     provider.reply = Reply(input_tokens=100, output_tokens=20)
     metered = MeteredProvider(client, max_cost=4.098, stop="before_limit", **RATES)
     is_streaming = asyncio.Event()

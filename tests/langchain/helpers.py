@@ -171,7 +171,7 @@ def collected(handler):
 
 
 def waiters(handler):
-    lines = handler._meter.budget.ledger.lines
+    lines = handler._meter.budget.client.queues
     with lines.lock:
         return sum(len(each.waiters) for caps in lines.by_budget.values() for each in caps.values())
 

@@ -92,7 +92,7 @@ async def until(condition):
 
 
 def waiters(handler):
-    lines = handler.tracker._budget.ledger.lines
+    lines = handler.tracker._budget.client.queues
     with lines.lock:
         return sum(len(line.waiters) for caps in lines.by_budget.values() for line in caps.values())
 

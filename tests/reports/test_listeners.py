@@ -165,13 +165,10 @@ async def test_listeners_hear_a_charge_from_async_code(store_url):
 
 
 def test_bad_listeners_are_refused():
-    async def coroutine(_):
-        pass
-
     with pytest.raises(ValueError, match="An alert needs a cap"):
         CostTracker().alert(0.8, print)
     with pytest.raises(ValueError, match="fraction must be above 0 and at most 1"):
         CostTracker(max_cost=1).alert(80, print)
-    for callback in (None, coroutine):
+    for callback in (None, "print"):
         with pytest.raises(TypeError, match="callback must be a plain function"):
             CostTracker().subscribe(callback)

@@ -10,7 +10,7 @@ import pytest
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._tracker import shared_ledger as _shared_ledger
+from executionkit_integrations._tracker import shared_client
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import balance, forking, store_at, wait_until
 from tests.stores.outages import redis_hanging, sqlite_locked
@@ -74,7 +74,7 @@ async def test_only_the_first_sync_charge_on_a_loop_waits_for_a_stuck_store(stuc
     tracker, block = stuck
     with block:
         tracker.charge(1)
-        monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 3600)
+        monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
         for _ in range(9):
             tracker.charge(1)
     assert tracker.total_cost == 10
@@ -83,26 +83,26 @@ async def test_only_the_first_sync_charge_on_a_loop_waits_for_a_stuck_store(stuc
 @pytest.mark.parametrize("stuck", ["redis"], indirect=True)
 async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     tracker, block = stuck
-    monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 0)
-    ledger, reads = tracker._budget.ledger, []
+    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 0)
+    client, reads = tracker._budget.client, []
     with block:
         for _ in range(50):
-            ledger.briefly(lambda: reads.append(tracker.total_cost))
-    ledger._brief_workers.shutdown()  # Python waits for this as it exits.
+            client.briefly(lambda: reads.append(tracker.total_cost))
+    client._brief_workers.shutdown()  # Python waits for this as it exits.
     assert len(reads) <= 4  # One for each thread.
 
 
 async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
-    monkeypatch.setattr(_shared_ledger, "TURN_SECONDS", 0)
-    monkeypatch.setattr(_shared_ledger, "RETRY_SECONDS", 3600)
+    monkeypatch.setattr(shared_client, "TURN_SECONDS", 0)
+    monkeypatch.setattr(shared_client, "RETRY_SECONDS", 3600)
     CostTracker(name="acme", store=sqlite_url).charge(1)
     wait_until(lambda: balance(store_at(sqlite_url), "acme") == (10**12, 0))
 
 
 async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
     tracker, block = stuck
-    monkeypatch.setattr(_shared_ledger, "LOOP_SECONDS", 3600)
-    monkeypatch.setattr(_shared_ledger, "TURN_SECONDS", 1e-9)
+    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
+    monkeypatch.setattr(shared_client, "TURN_SECONDS", 1e-9)
     await tracker.astatus()
     tracker.charge(1)
     with block:
@@ -148,8 +148,8 @@ async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
         call.cancel()
         await asyncio.wait([call])
     # Nothing else shows when the reserve that was under way has landed.
-    ledger = tracker._budget.ledger
-    workers, ledger._workers = ledger._workers, ThreadPoolExecutor(4)
+    client = tracker._budget.client
+    workers, client._workers = client._workers, ThreadPoolExecutor(4)
     workers.shutdown()
     assert (tracker.total_cost, tracker.reserved, provider.requests) == (0, 0, [])
 

@@ -123,7 +123,7 @@ async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server,
         await asyncio.sleep(0)
         all_queued.set()
         assert [type(error) for error in await crowd] == [StoreUnavailableError] * 100
-    assert len(reads) <= 4  # One for each of the ledger's threads.
+    assert len(reads) <= 4  # One for each of the client's threads.
 
 
 def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
@@ -131,7 +131,7 @@ def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
     tracker.charge(1)
 
     def interrupt():
-        wait_until(lambda: tracker._budget.ledger.store._writer._in_use)
+        wait_until(lambda: tracker._budget.client.books.store._writer._in_use)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     def time_limit(*_):

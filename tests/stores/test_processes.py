@@ -17,7 +17,7 @@ from executionkit_integrations import (
     CostTracker,
     StoreUnavailableError,
 )
-from executionkit_integrations._tracker import shared_ledger as _shared_ledger
+from executionkit_integrations._tracker import shared_client
 from tests.loopback import langchain_models
 from tests.stores.calls import CALLERS, COST, RATES, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, in_processes, wait_until
@@ -68,7 +68,7 @@ def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider,
 
 
 def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 1.0)
     tracker = CostTracker(name="acme", max_cost=10, store=shared_url)
     client = LangChainCaller(provider, tracker)
     provider.script(REPLY, lambda _: (os.kill(worker.pid, signal.SIGKILL), REPLY)[1])
@@ -84,15 +84,15 @@ def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url
 
 
 def test_a_living_call_keeps_its_reservation_past_the_lease(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 30.0)
-    monkeypatch.setattr(_shared_ledger, "RENEW_SECONDS", 0.0)
+    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 30.0)
+    monkeypatch.setattr(shared_client, "RENEW_SECONDS", 0.0)
     tracker = CostTracker(name="acme", store=shared_url)
     with ThreadPoolExecutor(1) as pool, provider.hold():
         pool.submit(LangChainCaller(provider, tracker).ask)
         provider.wait_for_held(1)
         assert tracker.reserved > 0
         # Only a renewal can bring the new length to the store.
-        monkeypatch.setattr(_shared_ledger, "LEASE_SECONDS", 0.0)
+        monkeypatch.setattr(shared_client, "LEASE_SECONDS", 0.0)
         wait_until(lambda: tracker.reserved == 0, seconds=20)
     assert (tracker.total_cost, tracker.estimated_part) == (COST, 0)
 

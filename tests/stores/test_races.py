@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from executionkit_integrations._tracker.shared_ledger import ledger_for
+from executionkit_integrations._tracker.shared_client import client_for
 from executionkit_integrations.stores._memory import MemoryStore
 from tests.stores.helpers import (
     ENDED,
@@ -41,14 +41,14 @@ def test_threads_that_repeat_one_settle_and_one_claim_count_once(store):
     assert sum(in_threads(16, lambda index: store.claim("a", ("a", "all"), "x", str(index)))) == 1
 
 
-def test_threads_that_open_a_store_together_get_one_ledger():
+def test_threads_that_open_a_store_together_get_one_client():
     class Yielding(MemoryStore):
         def __hash__(self):
             time.sleep(0.002)  # The other threads run in the middle of each lookup.
             return 0
 
     store = Yielding()
-    assert len(set(in_threads(8, lambda _: ledger_for(store, 1)))) == 1
+    assert len(set(in_threads(8, lambda _: client_for(store, 1)))) == 1
 
 
 def test_8_processes_open_a_new_store_and_their_256_threads_share_it(shared_url):

@@ -1,4 +1,4 @@
-"""Lines of calls that wait for other calls' reservations, in order of arrival."""
+"""Queues of calls that wait for other calls' reservations, in order of arrival."""
 
 import asyncio
 import bisect
@@ -8,7 +8,10 @@ import time
 from collections.abc import Iterable
 from operator import attrgetter
 
-# The first waiter looks several times a second. After this long, its loop must be held up.
+from ..stores._types import Balance
+
+# The first waiter asks the store several times a second. If it has not for this long, its event
+# loop must be held up.
 ABSENT_SECONDS = 3.0
 
 _BY_TICKET = attrgetter("ticket")
@@ -20,7 +23,7 @@ class Waiter:
     def __init__(self, ticket: int, loop: asyncio.AbstractEventLoop | None) -> None:
         self.ticket = ticket
         self.arrived_at = time.monotonic()
-        self.line: Line | None = None
+        self.queue: WaitQueue | None = None
         self.loop = loop
         self._thread_event = threading.Event()
         self._task_event = asyncio.Event()
@@ -45,26 +48,26 @@ class Waiter:
         self._task_event.clear()
 
 
-class Line:
+class WaitQueue:
     """The waiters at one cap. Only the first asks the store, so waking grows linearly.
 
     A task whose loop has stopped, or is held up, is taken out so that the others can move.
     It joins again, in its old place, when its loop goes on.
     """
 
-    def __init__(self, lines: "Lines", budget: str, cap: int) -> None:
-        self.lines = lines
+    def __init__(self, queues: "WaitQueues", budget: str, cap: int | None) -> None:
+        self.queues = queues
         self.budget = budget
-        self.cap = cap
+        self.cap = cap  # As the code set it.
         self.waiters: list[Waiter] = []
         self.moved_at = 0.0  # When a call in this budget last ended.
-        self.last_balance: tuple[int, int] | None = None
-        self._led_at = time.monotonic()  # When the first waiter last looked.
+        self.last_balance: Balance | None = None
+        self._led_at = time.monotonic()  # When the first waiter last asked the store.
 
     def is_led_by(self, waiter: Waiter) -> bool:
-        with self.lines.lock:
+        with self.queues.lock:
             now = time.monotonic()
-            while waiter.line is self and (first := self.waiters[0]) is not waiter:
+            while waiter.queue is self and (first := self.waiters[0]) is not waiter:
                 if first.loop is None or first.loop is waiter.loop:
                     return False
                 if first.loop.is_running() and now - self._led_at < ABSENT_SECONDS:
@@ -72,7 +75,7 @@ class Line:
                 self._take_out(first.loop)
                 self._led_at = now
             self._led_at = now
-            return waiter.line is self
+            return waiter.queue is self
 
     def wake_first(self) -> None:
         while self.waiters and (loop := self.waiters[0].loop) and not loop.is_running():
@@ -82,16 +85,16 @@ class Line:
 
     def remove(self, waiter: Waiter) -> bool:
         """Returns whether it was the first."""
-        if waiter.line is not self:
+        if waiter.queue is not self:
             return False
-        waiter.line = None
+        waiter.queue = None
         place = bisect.bisect_left(self.waiters, waiter.ticket, key=_BY_TICKET)
         del self.waiters[place]
         if not self.waiters:
-            by_cap = self.lines.by_budget[self.budget]
+            by_cap = self.queues.by_budget[self.budget]
             del by_cap[self.cap]
             if not by_cap:
-                del self.lines.by_budget[self.budget]
+                del self.queues.by_budget[self.budget]
         return place == 0
 
     def _take_out(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -102,33 +105,33 @@ class Line:
             self.waiters[0].wake()
 
 
-class Lines:
-    """The lines of one store in this process."""
+class WaitQueues:
+    """The queues of one store in this process."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.by_budget: dict[str, dict[int, Line]] = {}
+        self.by_budget: dict[str, dict[int | None, WaitQueue]] = {}
 
-    def exists(self, budget: str, cap: int) -> bool:
+    def exists(self, budget: str, cap: int | None) -> bool:
         return cap in self.by_budget.get(budget, ())
 
-    def join(self, waiter: Waiter, budget: str, cap: int) -> Line:
+    def join(self, waiter: Waiter, budget: str, cap: int | None) -> WaitQueue:
         with self.lock:
             by_cap = self.by_budget.setdefault(budget, {})
-            line = by_cap.get(cap) or by_cap.setdefault(cap, Line(self, budget, cap))
-            bisect.insort(line.waiters, waiter, key=_BY_TICKET)
-            waiter.line = line
-            return line
+            queue = by_cap.get(cap) or by_cap.setdefault(cap, WaitQueue(self, budget, cap))
+            bisect.insort(queue.waiters, waiter, key=_BY_TICKET)
+            waiter.queue = queue
+            return queue
 
     def leave(self, waiter: Waiter) -> None:
         with self.lock:
-            if (line := waiter.line) and line.remove(waiter):
-                line.wake_first()
+            if (queue := waiter.queue) and queue.remove(waiter):
+                queue.wake_first()
 
     def wake(self, budgets: Iterable[str]) -> None:
         """Tell the first waiters that money has moved in these budgets."""
         with self.lock:
             for budget in budgets:
-                for line in list(self.by_budget.get(budget, {}).values()):
-                    line.moved_at = time.monotonic()
-                    line.wake_first()
+                for queue in list(self.by_budget.get(budget, {}).values()):
+                    queue.moved_at = time.monotonic()
+                    queue.wake_first()

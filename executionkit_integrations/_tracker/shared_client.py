@@ -1,4 +1,4 @@
-"""The ledger of a store that is slow, can fail, and outlives this process."""
+"""The client of a store that is slow, can fail, and outlives this process."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.util import Finalize
 from queue import Empty, SimpleQueue
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from .._values.errors import StoreUnavailableError
 from .._values.warn import logger
-from ..stores._base import Balance, Hold, Limit, Store
+from ..stores._contract import Store
 from ..stores._threads import start_daemon
-from .ledger import IDLE_SECONDS, Ledger, OpenCall, Settlement, T
+from ..stores._types import Balance, Hold, Limit
+from .client import IDLE_SECONDS, OpenCall, Settlement, StoreClient, T
 
 LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
 RENEW_SECONDS = 15.0
@@ -25,17 +25,17 @@ RETRY_SECONDS = 0.25
 LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an event loop.
 TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
 
-_ledgers: WeakValueDictionary[Store, "SharedLedger"] = WeakValueDictionary()
-_ledgers_lock = threading.RLock()
+_clients: WeakValueDictionary[Store, "SharedClient"] = WeakValueDictionary()
+_clients_lock = threading.RLock()
 
 
-def ledger_for(store: Store, timeout: float) -> "SharedLedger":
-    """One ledger for each store, so that all its trackers share the lines of waiters."""
-    with _ledgers_lock:
-        return _ledgers.get(store) or _ledgers.setdefault(store, SharedLedger(store, timeout))
+def client_for(store: Store, timeout: float) -> "SharedClient":
+    """One client for each store, so that all its trackers share the queues of waiters."""
+    with _clients_lock:
+        return _clients.get(store) or _clients.setdefault(store, SharedClient(store, timeout))
 
 
-class SharedLedger(Ledger):
+class SharedClient(StoreClient):
     """A settle that cannot land now is *owed*, and a thread, the keeper, retries it.
 
     Failures are kept by tree, because a store can fail for one alone: a node of a cluster is
@@ -57,7 +57,7 @@ class SharedLedger(Ledger):
         # A loop waits for these, so their work must not queue behind the others'.
         self._brief_workers = ThreadPoolExecutor(4, thread_name_prefix="cost-store-brief")
         self._owed: dict[str, dict[str, Settlement]] = {}  # By root, then by hold id.
-        self._down: set[str] = set()  # The roots whose last write failed.
+        self._down: dict[str, str] = {}  # By root: why its last write failed.
         self._lock = threading.RLock()
         self._has_keeper = False
         self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe in a finalizer.
@@ -69,35 +69,36 @@ class SharedLedger(Ledger):
     def is_down(self, root: str) -> bool:
         return root in self._down
 
-    def reserve(
-        self, root: str, hold: Hold, limits: Sequence[Limit], call: OpenCall
-    ) -> tuple[bool, list[Balance]]:
-        self.flush(root)  # What is owed counts against this call.
-        try:
-            result = self._write(self._store.reserve, root, hold, limits, LEASE_SECONDS)
-        except BaseException:
-            # The store may have taken the hold before its answer was lost.
-            self._owe(Settlement(root, hold.id, [key for key, _ in hold.amounts], None))
-            raise
-        if result[0]:
-            self.open_calls[hold.id] = (root, call)
-            self._start_keeper()
-        return result
+    def last_failure(self, root: str) -> StoreUnavailableError | None:
+        message = self._down.get(root)
+        return StoreUnavailableError(message) if message else None
 
-    def settle(self, settlement: Settlement) -> list[int] | None:
-        if settlement.hold_id in self._inherited:
-            return None  # Our copy of the call was dropped. Its estimate would shut out the cost.
-        self.open_calls.pop(settlement.hold_id, None)
-        spent = None
+    def reserve(
+        self, hold: Hold, limits: Sequence[Limit], call: OpenCall
+    ) -> tuple[bool, list[Balance]]:
+        self.flush(hold.root)  # What is owed counts against this call.
+        reserve = partial(self._books.reserve, hold, limits, LEASE_SECONDS)
+        is_taken, balances = self._write(hold.root, reserve)
+        if is_taken:
+            self.open_calls[hold.id] = (hold.root, ref(call))
+            self._start_keeper()
+        return is_taken, balances
+
+    def settle(self, settlement: Settlement) -> list[Balance] | None:
+        if settlement.id in self._inherited:
+            # Opened before a fork: settling here would make the store ignore the parent's cost.
+            return None
+        self.open_calls.pop(settlement.id, None)
+        balances = None
         try:
             if not self._must_defer(settlement.root):
-                spent = self.briefly(partial(self._land, settlement))
+                balances = self.briefly(partial(self._land, settlement))
         except StoreUnavailableError:
             pass
         finally:
-            if spent is None:
+            if balances is None:
                 self._owe(settlement)
-        return spent
+        return balances
 
     def briefly(self, work: Callable[[], T]) -> T | None:
         if (loop := asyncio._get_running_loop()) is None:
@@ -117,7 +118,7 @@ class SharedLedger(Ledger):
                 loop.call_soon(self._waited.pop, loop, None)
             self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
 
-    def note_progress(self, root: str, hold_id: str) -> None:
+    def note_progress(self, hold: Hold) -> None:
         pass  # The keeper renews leases.
 
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
@@ -150,9 +151,6 @@ class SharedLedger(Ledger):
         finally:
             self._store.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ledger_for, (self._store, self._timeout)
-
     def _take_turn(self, work: Callable[[], T], queued_at: float | None) -> T:
         """Work that queued behind a timeout shares it, so that a crowd is refused together."""
         if queued_at and self._timed_out_at > max(queued_at, self._answered_at):
@@ -176,25 +174,24 @@ class SharedLedger(Ledger):
         # A slow store holds up a loop once, not once for each call that ends.
         return root in self._owed or self._waited.get(loop, 0) >= TURN_SECONDS
 
-    def _write(self, method: Callable[..., T], root: str, *arguments: object) -> T:
+    def _write(self, root: str, write: Callable[[], T]) -> T:
         self._inside.store = True
         try:
-            result = method(root, *arguments)
+            result = write()
         except StoreUnavailableError as error:
             if root not in self._down:
-                self._down.add(root)
+                self._down[root] = str(error)
                 logger.warning("%s Costs are kept in this process until it is back.", error)
             raise
         finally:
             self._inside.store = False
-        self._down.discard(root)
+        self._down.pop(root, None)
         self._answered_at = time.monotonic()
         return result
 
-    def _land(self, settlement: Settlement) -> list[int]:
-        root, hold_id, budgets, entry, watch, then = settlement
+    def _land(self, settlement: Settlement) -> list[Balance]:
         try:
-            spent = self._write(self._store.settle, root, hold_id, entry, watch)
+            balances = self._write(settlement.root, partial(self._send, settlement))
         except StoreUnavailableError:
             self._owe(settlement)
             raise
@@ -204,26 +201,28 @@ class SharedLedger(Ledger):
             if threading.current_thread() is not threading.main_thread():
                 self._forget(settlement)
             raise
-        if root in self._owed:
-            self._forget(settlement)
-        self.lines.wake(budgets)
-        if then:
-            then(spent)
-        return spent
+        was_owed = self._forget(settlement)
+        self.queues.wake(settlement.budgets)
+        if was_owed and settlement.on_late:
+            settlement.on_late(balances)
+        return balances
 
     def _owe(self, settlement: Settlement) -> None:
         with self._lock:
-            self._owed.setdefault(settlement.root, {})[settlement.hold_id] = settlement
+            self._owed.setdefault(settlement.root, {})[settlement.id] = settlement
         if settlement.root not in self._down and self._nudges.empty():
             self._nudges.put(None)
         _flush_at_exit(os.getpid())
         self._start_keeper()
 
-    def _forget(self, settlement: Settlement) -> None:
+    def _forget(self, settlement: Settlement) -> bool:
+        """Returns whether it was owed."""
         with self._lock:
             owed = self._owed.get(settlement.root, {})
-            if owed.pop(settlement.hold_id, None) and not owed:
+            was_owed = owed.pop(settlement.id, None) is not None
+            if was_owed and not owed:
                 del self._owed[settlement.root]
+            return was_owed
 
     def _flush_all(self) -> None:
         """Try every tree, but wait for a silent store only once."""
@@ -268,13 +267,14 @@ class SharedLedger(Ledger):
         self.live_calls()
         oldest = time.monotonic() - (IDLE_SECONDS - LEASE_SECONDS)
         by_root: dict[str, list[str]] = {}
-        for hold_id, (root, call) in self.open_calls.copy().items():
-            if call.progress_at > oldest:
+        for hold_id, (root, reference) in self.open_calls.copy().items():
+            call = reference()
+            if call and call.progress_at > oldest:
                 by_root.setdefault(root, []).append(hold_id)
         renewed = 0
         for root, hold_ids in by_root.items():
             with contextlib.suppress(StoreUnavailableError):
-                self._store.renew(root, hold_ids, LEASE_SECONDS)
+                self._books.renew(root, hold_ids, LEASE_SECONDS)
                 renewed += 1
         return renewed == len(by_root)
 
@@ -282,31 +282,31 @@ class SharedLedger(Ledger):
 @cache
 def _flush_at_exit(pid: int) -> None:
     # Unlike atexit's callbacks, these also run when a worker of multiprocessing ends.
-    Finalize(None, _flush_every_ledger, exitpriority=0)
+    Finalize(None, _flush_every_client, exitpriority=0)
 
 
-def _flush_every_ledger() -> None:
-    for ledger in list(_ledgers.values()):
+def _flush_every_client() -> None:
+    for client in list(_clients.values()):
         try:
-            ledger._flush_all()
+            client._flush_all()
         except StoreUnavailableError as error:
-            with ledger._lock:
-                owed = [each for tree in ledger._owed.values() for each in tree.values()]
-            if lost := sum(1 for each in owed if each.entry):
+            with client._lock:
+                owed = [each for tree in client._owed.values() for each in tree.values()]
+            if lost := sum(1 for each in owed if each.charge):
                 logger.error("The costs of %d calls were not stored before exit. %s", lost, error)
 
 
 def _after_fork() -> None:
     # The parent's threads, open calls and owed settles are not the child's.
-    for ledger in list(_ledgers.values()):
-        ledger._inherited.update(ledger.open_calls)
-        ledger._start_in_this_process()
-    _ledgers_lock.release()
+    for client in list(_clients.values()):
+        client._inherited.update(client.open_calls)
+        client._start_in_this_process()
+    _clients_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_ledgers_lock.acquire,
-        after_in_parent=_ledgers_lock.release,
+        before=_clients_lock.acquire,
+        after_in_parent=_clients_lock.release,
         after_in_child=_after_fork,
     )

@@ -1,0 +1,32 @@
+"""Background jobs that this process booked at their worst case, until their usage is read."""
+
+from collections import OrderedDict
+
+from .._tracker.news import News
+from .._values.usage import Reply
+from .expense import Expense
+
+_MOST_JOBS = 10_000  # Older ones keep their estimate.
+
+_waiting: OrderedDict[str, Expense] = OrderedDict()
+
+
+def remember(reply_id: str, expense: Expense) -> None:
+    _waiting[reply_id] = expense
+    if len(_waiting) > _MOST_JOBS:
+        _waiting.popitem(last=False)
+
+
+def is_waiting(reply_id: str) -> bool:
+    return reply_id in _waiting
+
+
+def correct(reply: Reply) -> None:
+    """If this is a finished job's reply, book its true cost in place of the worst case."""
+    if reply.is_queued or reply.is_running or not reply.usage:
+        return
+    if expense := _waiting.pop(reply.id, None):
+        news = News(uses_shared_store=True)
+        expense.book([*expense.replies[:-1], reply], news)
+        expense.announce(news)
+        news.tell()

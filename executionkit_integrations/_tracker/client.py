@@ -1,0 +1,186 @@
+"""One store as this process uses it: its open calls, its waiters and its listeners."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary, ref
+
+from .._books.books import Books
+from .._values.errors import StoreUnavailableError
+from ..stores._contract import Store
+from ..stores._in_memory import MemoryStore
+from ..stores._types import Account, Balance, Charge, Hold, Limit
+from .queues import WaitQueues
+
+IDLE_SECONDS = 600.0  # How long a reservation outlives its call's last progress.
+
+T = TypeVar("T")
+
+
+class _Process:
+    """A name for this process that no other has, not even a fork of it."""
+
+    def __init__(self) -> None:
+        self.rename()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.rename)
+
+    def rename(self) -> None:
+        self.name = os.urandom(9).hex()
+
+
+process = _Process()
+_serial = itertools.count()
+
+
+def new_id() -> str:
+    return f"{process.name}{next(_serial):x}"
+
+
+class OpenCall(Protocol):
+    """What one call needs to know of another, to decide whether to wait for it."""
+
+    progress_at: float
+    thread: int
+    task: object
+
+    def is_stalled(self, now: float) -> bool: ...
+
+    def share(self, store: str, account: Account, in_full: bool) -> tuple[int, int]:
+        """What it holds in an account, and what it counts as while it cannot finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    """The arguments of `Books.settle`, kept so that it can be sent again."""
+
+    root: str
+    id: str
+    hold: Hold | None
+    charge: Charge | None
+    watch: Sequence[Account] = ()
+    # If the settle lands after its caller has gone on, this gets the watched balances.
+    on_late: Callable[[list[Balance]], None] | None = None
+
+    @property
+    def budgets(self) -> set[str]:
+        held = self.hold.amounts if self.hold else ()
+        charged = (*self.charge.tallies, *self.charge.labels) if self.charge else ()
+        return {*held, *charged}
+
+
+class StoreClient:
+    """The client of a memory store. Nothing in it blocks."""
+
+    is_shared = False
+    poll_seconds = 0.2
+
+    def __init__(self, store: Store | None = None) -> None:
+        self._store = store or MemoryStore()
+        self._books = Books(self._store)
+        self.identity = self._store.identity
+        # The tracker keeps its listeners here, by budget key.
+        self.listeners: WeakValueDictionary[str, Any] | None = None
+        self._start_in_this_process()
+
+    def _start_in_this_process(self) -> None:
+        self._process = process.name
+        self.queues = WaitQueues()
+        # By hold id, with its root. Weak, so that a call which is dropped can release its hold.
+        self.open_calls: dict[str, tuple[str, ref[OpenCall]]] = {}
+
+    @property
+    def books(self) -> Books:
+        if self._process is not process.name:
+            raise StoreUnavailableError(
+                "This budget is kept in the memory of another process, so it cannot count or cap "
+                "calls here. Give it a name and a store, such as store='sqlite:///spend.db', or "
+                "make the tracker in this process."
+            )
+        return self._books
+
+    def is_down(self, root: str) -> bool:
+        """Whether the last write to this tree failed."""
+        return False
+
+    def last_failure(self, root: str) -> StoreUnavailableError | None:
+        """Why this tree is down, if it is."""
+        return None
+
+    def reserve(
+        self, hold: Hold, limits: Sequence[Limit], call: OpenCall
+    ) -> tuple[bool, list[Balance]]:
+        is_taken, balances = self.books.reserve(hold, limits, IDLE_SECONDS)
+        if is_taken:
+            self.open_calls[hold.id] = (hold.root, ref(call))
+        return is_taken, balances
+
+    def settle(self, settlement: Settlement) -> list[Balance] | None:
+        """Returns the watched balances, or None if the settle will land later."""
+        balances = self._send(settlement)
+        self.open_calls.pop(settlement.id, None)
+        self.queues.wake(settlement.budgets)
+        return balances
+
+    def _send(self, settlement: Settlement) -> list[Balance]:
+        return self.books.settle(
+            settlement.root, settlement.id, settlement.hold, settlement.charge, settlement.watch
+        )
+
+    def read(self, root: str, accounts: Sequence[Account]) -> list[Balance]:
+        """The balances, with all that this process has settled."""
+        self.flush(root)
+        return self.books.read(root, accounts)
+
+    def note_progress(self, hold: Hold) -> None:
+        self._books.renew(hold.root, (hold.id,), IDLE_SECONDS)
+
+    def live_calls(self) -> list[OpenCall]:
+        """The open calls whose reservations have not lapsed."""
+        oldest = time.monotonic() - IDLE_SECONDS
+        calls = []
+        for hold_id, (_, reference) in self.open_calls.copy().items():
+            call = reference()
+            if call and call.progress_at > oldest:
+                calls.append(call)
+            else:
+                self.open_calls.pop(hold_id, None)
+        return calls
+
+    async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
+        """Do work on the store without blocking the event loop.
+
+        If the caller stops waiting after the work has begun, `undo` is called when it ends.
+        """
+        return work()
+
+    def briefly(self, work: Callable[[], T]) -> T | None:
+        """Do work on the store from sync code. On an event loop, None if it takes long."""
+        return work()
+
+    def flush(self, root: str) -> None:
+        """Land the settles that a tree is still owed, so that a read includes them."""
+
+    def close(self) -> None:
+        pass
+
+    def token(self) -> str:
+        """What a pickle holds in place of a memory store, which cannot leave its process."""
+        token = f"{self._process}-{self.identity}"
+        _by_token[token] = self
+        return token
+
+
+_by_token: WeakValueDictionary[str, StoreClient] = WeakValueDictionary()
+
+
+def client_of(token: str) -> StoreClient:
+    """In another process, a client that refuses every use. Loading the pickle must succeed."""
+    client = _by_token.get(token)
+    if client is None:
+        client = StoreClient()
+        client._process = "another"
+    return client

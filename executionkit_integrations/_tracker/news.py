@@ -1,0 +1,159 @@
+"""Runs users' callbacks, in their caller's context and never on a store's threads.
+
+A callback that fails breaks neither the call nor the totals.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import Context, ContextVar, copy_context
+from typing import TypeVar
+
+from .._values.warn import logger
+from ..stores._types import Balance, Charge
+from .client import StoreClient
+from .listeners import Callback, Listeners
+
+T = TypeVar("T")
+
+_LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain callbacks.
+_FAILED = "A tracker's callback failed. The totals are not affected."
+
+# An `async with handler:` block collects here the callbacks that its calls could not await.
+UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_news", default=None)
+_running: set[Future[None]] = set()  # An event loop refers to its tasks only weakly.
+
+
+class News:
+    """The callbacks that one call has made due. They are told once its money is settled."""
+
+    def __init__(self, uses_shared_store: bool) -> None:
+        self._uses_shared_store = uses_shared_store
+        # Each item gives callbacks with their argument. An alert's asks the store as it is read.
+        self._due: list[Iterable[tuple[Callback, object]]] = []
+        # The caller's, as the settle itself may run on a store's thread.
+        self._context = copy_context()
+        self._loop = asyncio._get_running_loop()
+
+    def add(self, callbacks: Iterable[Callback], argument: object) -> None:
+        if pairs := [(callback, argument) for callback in callbacks]:
+            self._due.append(pairs)
+
+    def add_alerts(self, listeners: Listeners, charge: Charge, balance: Balance) -> None:
+        for fraction, has_crossed in listeners.alerts_after(charge, balance):
+            self._due.append(listeners.fire(fraction, has_crossed, charge, balance))
+
+    def tell(self) -> None:
+        """From sync code. On an event loop, `async def` callbacks become tasks."""
+        if not self._due:
+            return
+        loop = asyncio._get_running_loop()
+        if loop and self._uses_shared_store:
+            wait([_on_a_new_thread(lambda: self._call_all(loop), copy_context())], _LOOP_SECONDS)
+        else:
+            self._call_all(loop)
+
+    async def atell(self) -> None:
+        if not self._due:
+            return
+        if not self._uses_shared_store:
+            await _await_each(self._call_each())
+            return
+        loop = asyncio.get_running_loop()
+        # Shielded, as a caller that is cancelled has still spent the money.
+        called = _on_a_new_thread(lambda: self._call_all(loop), copy_context())
+        if awaited := await asyncio.shield(asyncio.wrap_future(called)):
+            await asyncio.shield(asyncio.wrap_future(awaited))
+
+    async def atell_after(self, client: StoreClient, settle: Callable[[], T]) -> T:
+        """Settle without blocking the event loop, and then tell what that made due."""
+        if not client.is_shared:
+            result = settle()
+        else:
+            settled = threading.Event()
+
+            def settle_and_signal() -> T:
+                try:
+                    return settle()
+                finally:
+                    settled.set()
+
+            try:
+                result = await client.run(settle_and_signal)
+            except asyncio.CancelledError:
+                loop = asyncio.get_running_loop()
+                _on_a_new_thread(lambda: settled.wait() and self._call_all(loop), copy_context())
+                raise
+        await self.atell()
+        return result
+
+    def later(self, note: Callable[[T, "News"], None]) -> Callable[[T], None]:
+        """For a settle that lands in the background: a function that notes its news and tells."""
+        context, loop = self._context, self._loop
+
+        def on_landing(result: T) -> None:
+            news = News(uses_shared_store=True)
+            note(result, news)
+            if news._due:
+                _on_a_new_thread(lambda: news._call_all(loop), context.copy())
+
+        return on_landing
+
+    def _call_each(self) -> list[Awaitable[object]]:
+        """Call every callback. Returns what the async ones have left to do."""
+        due, self._due = self._due, []
+        awaitables: list[Awaitable[object]] = []
+        for pairs in due:
+            for callback, argument in pairs:
+                try:
+                    result = callback(argument)
+                except Exception:
+                    logger.exception(_FAILED)
+                    continue
+                if inspect.iscoroutine(result):
+                    awaitables.append(result)
+        return awaitables
+
+    def _call_all(self, loop: asyncio.AbstractEventLoop | None) -> Future[None] | None:
+        """Call every callback, the async ones on the caller's loop if that is still running."""
+        awaitables = self._call_each()
+        if not awaitables:
+            return None
+        if loop is None or not loop.is_running():
+            asyncio.run(_await_each(awaitables))
+            return None
+        future = asyncio.run_coroutine_threadsafe(_await_each(awaitables), loop)
+        for futures in (_running, UNAWAITED.get()):
+            if futures is not None:
+                futures.add(future)
+                future.add_done_callback(futures.discard)
+        return future
+
+
+async def await_unawaited() -> None:
+    """At the end of an `async with` block, so that a program does not exit before them."""
+    for future in list(UNAWAITED.get() or ()):
+        await asyncio.shield(asyncio.wrap_future(future))
+
+
+async def _await_each(awaitables: list[Awaitable[object]]) -> None:
+    for awaitable in awaitables:
+        try:
+            await awaitable
+        except Exception:
+            logger.exception(_FAILED)
+
+
+def _on_a_new_thread(work: Callable[[], T], context: Context) -> Future[T]:
+    """A shared pool would let slow callbacks hold up those of other users."""
+    pool = ThreadPoolExecutor(1, thread_name_prefix="cost-callback")
+    try:
+        return pool.submit(context.run, work)
+    except RuntimeError:  # Python is shutting down, and starts no more threads.
+        done: Future[T] = Future()
+        done.set_result(context.run(work))
+        return done
+    finally:
+        pool.shutdown(wait=False)
