@@ -1,0 +1,18 @@
+"""A background job is booked at its worst case, until a later request fetches its usage."""
+
+import json
+from contextlib import suppress
+
+from .._meter import jobs
+from .._providers.replies import read_reply
+
+
+def is_about_a_job(path: str) -> bool:
+    """Whether a request fetches or cancels a job whose cost is still an estimate."""
+    return jobs.is_waiting(path.removesuffix("/cancel").rpartition("/")[2])
+
+
+def correct_job(body: bytes | None) -> None:
+    """This may wait for a store. If the body cannot be read, the estimate stands."""
+    with suppress(ValueError):
+        jobs.correct(read_reply(json.loads(body or b"")))

@@ -1,0 +1,42 @@
+"""The watcher's warnings."""
+
+from collections.abc import Iterable
+
+from .._meter.meter import Meter
+
+NO_LAST_COUNTS = "its stream ended before the provider gave its last counts."
+
+NOT_COUNTED = (
+    "A request to a model's API was sent but not counted or capped, as it is not one of this "
+    "handler's framework calls: it may be a direct SDK call, bare embeddings or a reranker. Give "
+    'the handler watch="all" to count such requests. When you do, remove each tracker.charge() '
+    "that records one, or it will count twice."
+)
+
+
+def unpriced(api: str) -> str:
+    return (
+        f"A request to a paid API ({api}) was sent but not counted or capped, as its cost cannot "
+        "be worked out from it. Record that cost with tracker.charge()."
+    )
+
+
+def unreadable(model: str) -> str:
+    return (
+        f"The watcher could not read a reply from {model!r}: it was cut, too large, or not what "
+        "its content type says. The framework's figures count for it, or else an estimate."
+    )
+
+
+def fault(error: Exception) -> str:
+    # The error's own message may quote a prompt.
+    return (
+        f"The watcher failed with {type(error).__name__}, and let the request go on. Only the "
+        "framework's figures count for it, so a retry or a direct SDK call may be missed."
+    )
+
+
+def warn(meters: Iterable[Meter], message: str) -> None:
+    for meter in meters:
+        if meter.watch != "off":
+            meter.warn(message)
