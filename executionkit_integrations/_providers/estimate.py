@@ -1,13 +1,14 @@
-"""Sizes of requests and replies, with no tokenizer to download."""
+"""The size of a request or a reply: its likely tokens, and the most that it can be billed as."""
 
 import json
 import math
-import string
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-Tokenizer = Callable[[str], int | Sized]
+from .tokens import Tokenizer as Tokenizer
+from .tokens import count_tokens as count_tokens
+from .tokens import tokenize
 
 HIDDEN_PROMPT_TOKENS = 1000
 
@@ -24,37 +25,6 @@ _GEMINI_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
 _JSON_BYTES_PER_MESSAGE = 32
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_REQUEST = 3
-
-_LETTERS = string.ascii_letters.encode()
-_DIGITS = string.digits.encode()
-_SPACES = b" \t"
-_ASCII = bytes(range(128))
-
-
-def count_tokens(text: str, tokenizer: Tokenizer | None) -> int:
-    counted = _tokenize(text, tokenizer)
-    if counted is not None:
-        return counted
-    data = text.encode(errors="replace")
-    rest = data.translate(None, _LETTERS)
-    letters = len(data) - len(rest)
-    rest = rest.translate(None, _SPACES)
-    digits = len(rest) - len(rest.translate(None, _DIGITS))
-    other_scripts = len(rest.translate(None, _ASCII))
-    marks = len(rest) - digits - other_scripts
-    return round(letters / 4.3 + digits / 2 + marks * 0.7 + other_scripts / 3 + 0.49)
-
-
-def _tokenize(text: str, tokenizer: Tokenizer | None) -> int | None:
-    """The tokenizer's count. None if there is no tokenizer, or it fails."""
-    if not tokenizer or not text:
-        return None
-    try:
-        tokens = tokenizer(text)
-        count = tokens if isinstance(tokens, int) else len(tokens)
-    except Exception:
-        return None  # tiktoken, for one, refuses some text; an estimate must not break the call.
-    return count if count >= 0 else None
 
 
 class Content:
@@ -116,7 +86,7 @@ class Content:
         takes more than the tokenizer's count times `1 + margin`.
         """
         media = sum(worst for _, worst in self.media) + self.counted_tokens
-        counted = None if margin is None else _tokenize(" ".join(self.texts), tokenizer)
+        counted = None if margin is None else tokenize(" ".join(self.texts), tokenizer)
         if margin is None or counted is None:
             size = len("".join(self.texts).encode(errors="replace"))
             return size + self.messages * _JSON_BYTES_PER_MESSAGE + media

@@ -4,38 +4,68 @@ Errors are known by their classes' names, so that no client library is imported.
 """
 
 import json
+import re
 from collections.abc import Iterator
+from functools import reduce
 from http import HTTPStatus
 from traceback import walk_tb
 
 from .._values.errors import BudgetError
 from .fields import part, text_at
 
+# The tables are read in this order, after any HTTP status.
 _NEVER_SENT = {
+    "ClientConnectorError",
     "ConnectError",
     "ConnectTimeout",
     "ConnectTimeoutError",
     "ConnectionRefusedError",
-    "ClientConnectorError",
+    "ConnectionTimeoutError",
     "EndpointConnectionError",
+    "InvalidURL",
     "LocalProtocolError",
     "NewConnectionError",
     "NoCredentialsError",
     "ParamValidationError",
     "PoolTimeout",
+    "ProxyConnectionError",
+    "ProxyError",
+    "SSLCertVerificationError",
+    "URLError",  # urllib gives it only while it connects and sends.
     "UnsupportedProtocol",
     "gaierror",
 }
+# A timeout or a TLS error can also come after sending, so the function that raised it decides.
+_CONNECTING_FUNCTIONS = {"do_handshake", "_tunnel", "create_connection", "_create_connection"}
 _CUT_OR_UNREADABLE = {
     "APIConnectionError",
+    "ChunkedEncodingError",
     "ClientError",  # aiohttp's; those of botocore and Gemini have a status.
     "ConnectionError",
+    "DecodingError",
     "HTTPClientError",
+    "IncompleteRead",
     "JSONDecodeError",
     "ProtocolError",
+    "SSLError",
     "TimeoutError",
     "TransportError",
 }
+# Over urllib, ExecutionKit's streams keep only the text of the error that broke them.
+_NEVER_SENT_TEXT = re.compile(
+    r"Transport failure: .*(refused|unreachable|No route|not known|name resolution|getaddrinfo"
+    r"|Tunnel|handshake|\[SSL)"
+)
+_TIMEOUT_TEXT = re.compile(r"Transport failure: .*timed out")
+# Azure bills the prompt that its content filter rejects. Some clients keep only the message.
+_FILTER_CODE = "content_filter"
+_FILTER_TEXT = re.compile(r"""['"]code['"]: ?['"]content_filter['"]|content management policy""")
+
+_STATUS_PATHS = (
+    *("status_code", "status", "response.status_code"),
+    *("response.ResponseMetadata.HTTPStatusCode", "code"),
+)
+_MOST_CAUSES = 8
 
 
 def was_billed(error: BaseException) -> bool | None:
@@ -46,12 +76,15 @@ def was_billed(error: BaseException) -> bool | None:
         return False
     chain = list(_causes(error))
     for cause in chain:
-        if status := _http_status(cause):
+        status = _http_status(cause)
+        if status == HTTPStatus.BAD_REQUEST and _says(chain, _FILTER_TEXT):
+            return True
+        if status:
             return status_was_billed(status, part(cause, "body"))
     names = {name for cause in chain for name in _class_names(cause)}
-    if names & _NEVER_SENT:
+    if names & _NEVER_SENT or any(map(_was_connecting, chain)) or _says(chain, _NEVER_SENT_TEXT):
         return False
-    return True if names & _CUT_OR_UNREADABLE else None
+    return True if names & _CUT_OR_UNREADABLE or _says(chain, _TIMEOUT_TEXT) else None
 
 
 def status_was_billed(status: int, body: object = None) -> bool:
@@ -65,22 +98,34 @@ def status_was_billed(status: int, body: object = None) -> bool:
             body = json.loads(body)
         except (ValueError, RecursionError):
             return False
-    # Azure bills the prompt that its content filter rejects.
-    return text_at(body, "error.code", "code") == "content_filter"
+    return text_at(body, "error.code", "code") == _FILTER_CODE
 
 
 def is_timeout(error: BaseException) -> bool:
     """Whether the client gave up waiting for a request that it had sent."""
-    names = (name for cause in _causes(error) for name in _class_names(cause))
-    return any("Timeout" in name for name in names) and was_billed(error) is not False
+    chain = list(_causes(error))
+    is_named_so = any("Timeout" in name for cause in chain for name in _class_names(cause))
+    return (is_named_so or _says(chain, _TIMEOUT_TEXT)) and was_billed(error) is not False
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):
+    for _ in range(_MOST_CAUSES):
         if error is None:
             return
         yield error
-        error = error.__cause__ or _caught_on_the_way(error)
+        # urllib3 passes the error that it wraps as an argument.
+        wrapped = next((each for each in error.args if isinstance(each, BaseException)), None)
+        error = error.__cause__ or wrapped or _caught_on_the_way(error)
+
+
+def _was_connecting(error: BaseException) -> bool:
+    functions = {frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)}
+    return not functions.isdisjoint(_CONNECTING_FUNCTIONS)
+
+
+def _says(chain: list[BaseException], pattern: re.Pattern[str]) -> bool:
+    texts = (each for cause in chain for each in cause.args if isinstance(each, str))
+    return any(map(pattern.search, texts))
 
 
 def _caught_on_the_way(error: BaseException) -> BaseException | None:
@@ -99,13 +144,8 @@ def _class_names(error: BaseException) -> list[str]:
 def _http_status(error: BaseException) -> int | None:
     if "HttpProcessingError" in _class_names(error):
         return None  # aiohttp gives a reply that breaks off a code of 400, which no server sent.
-    response = part(error, "response")
-    for status in (
-        part(error, "status_code"),
-        part(response, "status_code"),
-        part(part(response, "ResponseMetadata"), "HTTPStatusCode"),
-        part(error, "code"),
-    ):
+    for path in _STATUS_PATHS:
+        status = reduce(part, path.split("."), error)
         if isinstance(status, int) and 200 <= status < 600:
             return status
     return None

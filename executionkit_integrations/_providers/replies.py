@@ -7,11 +7,11 @@ from typing import Any
 
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
-from .estimate import count_tokens
 from .fields import flatten, given_fields, text_at, values_at
 from .models import billed_searches
 from .output import output_text, unwrap
 from .shapes import amount, read_counts, unknown_fields
+from .tokens import count_tokens
 from .usage_shapes import BILLED_REFUSALS
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
