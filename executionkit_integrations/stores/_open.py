@@ -40,7 +40,7 @@ def open_store(
         raise missing_extra("redis", "redis-py") from error
     from ._redis.store import open_redis
 
-    return open_redis(target, timeout, read_only)
+    return open_redis(target, timeout, "read" if read_only else "create")
 
 
 def _names_a_redis(target: object) -> bool:

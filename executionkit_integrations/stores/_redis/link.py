@@ -52,13 +52,13 @@ class Link:
     def __init__(self, target: Target, timeout: float) -> None:
         self.identity = identity_of(target)
         self._target = target
-        self._timeout = timeout
+        self.timeout = timeout
         self._by_process: dict[int, _Connections] = {}
 
     def run(self, command: Callable[[Client], T]) -> T:
         """Run a command that is safe to send twice, or raise StoreUnavailableError."""
         try:
-            return self._connections().run(command, time.monotonic() + self._timeout)
+            return self._connections().run(command, time.monotonic() + self.timeout)
         except _FailedError as failure:
             cause = failure.cause
         except TimeoutError:
@@ -88,7 +88,7 @@ class Link:
         # A forked child shares the parent's sockets, and may have copied a lock while it was held.
         process = os.getpid()
         if process not in self._by_process:
-            self._by_process.setdefault(process, _Connections(self._target, self._timeout))
+            self._by_process.setdefault(process, _Connections(self._target, self.timeout))
         return self._by_process[process]
 
     def _explain(self, cause: Exception) -> StoreUnavailableError:
@@ -98,7 +98,7 @@ class Link:
         if _code_of(cause) == "OOM":
             reason = "it is out of memory. Raise its maxmemory"
         elif isinstance(cause, redis.TimeoutError | TimeoutError):
-            reason = f"it did not answer in {self._timeout:g} s. Check it, or raise store_timeout"
+            reason = f"it did not answer in {self.timeout:g} s. Check it, or raise store_timeout"
         elif isinstance(cause, redis.sentinel.MasterNotFoundError):
             # redis-py's message shows each Sentinel's settings.
             reason, is_secret = "no Sentinel answered with its primary", True

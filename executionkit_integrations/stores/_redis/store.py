@@ -1,308 +1,184 @@
-"""The store for many machines. Each write is one script from lua/, in one round trip."""
+"""The `Store` contract on Redis. Each write is one script, in one round trip."""
 
-import struct
-from collections.abc import Iterator, Sequence
+import os
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, cast
-from urllib.parse import quote, unquote
-from weakref import WeakKeyDictionary
+from typing import Any, Literal, cast
 
 from ..._values.errors import StoreUnavailableError
-from ..._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
-from ..._values.usage import Tally
-from .._base import Account, Balance, Entry, Hold, Label, Limit, OpenHold, Row
-from .._expiry import Span, drop_time
-from .._records import (
-    FORMAT_VERSION,
-    LIMB,
-    Overdue,
-    decode_hold,
-    decode_label,
-    encode_hold,
-    encode_label,
-    join,
-    open_in,
-    split,
-    to_json,
-)
+from .._changes import Change, Check, DropExpired, Stage
+from .._contract import Access, Outcome
+from .._format import decode_hold, decode_label
+from .._types import Account, Balance, Grouping, Hold, Label, Row
 from .link import Link
-from .scripts import PREFIX, key_prefix, run_script
+from .mending import Mender, warn_of_loss
+from .replies import read_balance, read_lapsed_hold
+from .requests import ApplyRequest, balance_names, dropping
+from .scripts import (
+    APPLY,
+    READ,
+    RENEW,
+    STAGE_NAMES,
+    LostKeysError,
+    Script,
+    decoded,
+    key_of,
+    run_script,
+)
+from .sums import stored_days, sum_rows
 from .target import Target, from_client, from_url
 
-# Redis runs one script at a time, so listings and resets go in pages.
 _PAGE = 1000
-_RESET_PAGE = 20
 
-_BOOKING_KEYS = ("expiry", "budgets", "labels", "lapsed-shares")
-_MONEY = struct.Struct("<2d")
-_BALANCE = struct.Struct("<4d")
-_TALLY = struct.Struct("<13d")
+
+def open_redis(source: object, timeout: float, access: Access) -> "RedisStore":
+    """`source` is a URL, a redis-py client, or the `target` of a store on a client."""
+    if not isinstance(source, str | dict):
+        source = from_client(source)
+    return _first_equal(RedisStore(cast(str | Target, source), timeout, access))
+
+
+@lru_cache(maxsize=16)
+def _first_equal(store: "RedisStore") -> "RedisStore":
+    """Trackers that are made for each request share one store, and so its connections."""
+    return store
 
 
 class RedisStore:
-    """Keeps the `Store` contract in Redis."""
+    """Two stores are equal if they connect in the same way, with the same timeout and access."""
 
-    def __init__(self, target: Target, timeout: float, read_only: bool) -> None:
-        self._link = Link(target, timeout)
+    def __init__(self, target: str | Target, timeout: float, access: Access) -> None:
+        self._link = Link(from_url(target) if isinstance(target, str) else target, timeout)
         self.identity = self._link.identity
         self.target = target
-        self._read_only = read_only
-        self._signature = (target, timeout, read_only)
+        self._settings = (target, timeout, access)
+        self._is_read_only = access == "read"
+        self._losses_warned_of: set[tuple[str, str]] = set()
+        # By process, as a fork may copy a lock that is held.
+        self._mending_locks: dict[int, threading.RLock] = {}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RedisStore) and self._signature == other._signature
+        return isinstance(other, RedisStore) and self._settings == other._settings
 
     def __hash__(self) -> int:
         return hash(self.identity)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return open_redis, self._signature
-
-    def reserve(
-        self, root: str, hold: Hold, limits: Sequence[Limit], lease: float
-    ) -> tuple[bool, list[Balance]]:
-        ceilings = [(budget, period, *divmod(most, LIMB)) for budget, period, most in limits]
-        amounts = [(budget, *divmod(amount, LIMB)) for budget, amount in hold.amounts]
-        reply = self._write(
-            "reserve",
-            root,
-            _totals_keys(limits),
-            hold.id,
-            to_json((int(lease * 1000), ceilings)),
-            to_json((hold.slot.periods, amounts)),
-            encode_hold(hold),
-        )
-        return reply.startswith(b"1"), [
-            (int(spent_high) * LIMB + int(spent_low), int(held_high) * LIMB + int(held_low))
-            for spent_high, spent_low, held_high, held_low in _BALANCE.iter_unpack(reply[1:])
-        ]
-
-    def settle(
-        self, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
-    ) -> list[int]:
-        keys, booking = _encode_entry(entry) if entry else ((), False)
-        estimate: object = False
-        budgets = [budget for budget, _ in watch]
-        while True:
-            reply = self._write(
-                "settle",
-                root,
-                _BOOKING_KEYS + keys + _totals_keys(watch),
-                hold_id,
-                to_json((booking, estimate, budgets)),
-            )
-            if isinstance(reply, bytes):
-                break
-            if reply[0] == b"lapsed":
-                more_keys, estimate = _encode_entry(decode_hold(reply[1]).estimate)
-                keys += more_keys
-            elif entry:
-                self._drop(root, reply[1], entry.slot)
-                reply = reply[2]
-                break
-        return [int(high) * LIMB + int(low) for high, low in _MONEY.iter_unpack(reply)]
-
-    def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
-        records, *packed = self._read("read", root, _totals_keys(accounts), to_json(accounts))
-        overdue = Overdue(records)
-        results = []
-        for account, total, reserved in zip(accounts, packed[::2], packed[1::2], strict=True):
-            high, low = _MONEY.unpack(reserved) if reserved else (0, 0)
-            tally = _tallies(total)[0] if total else Tally()
-            results.append(overdue.balance(account, tally, int(high) * LIMB + int(low)))
-        return results
+    def apply(self, root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Outcome:
+        self._check_writable()
+        request = ApplyRequest(checks, changes)
+        failed_at, balances, expired = self._run(root, APPLY, request.names, request.body)
+        if expired:
+            now = max(change.now for change in changes if isinstance(change, DropExpired))
+            # The changes have been made, and a later write will find these keys again.
+            with suppress(StoreUnavailableError):
+                self._run(root, APPLY, decoded(expired), dropping(now, decoded(expired)))
+        failed = checks[failed_at - 1] if failed_at else None
+        return Outcome(failed, [read_balance(balance) for balance in balances])
 
     def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
-        self._write("renew", root, (), to_json((int(lease * 1000), list(hold_ids))))
+        self._check_writable()
+        self._run(root, RENEW, [], {"ids": list(hold_ids), "lease_ms": int(lease * 1000)})
 
-    def holds(self, root: str, budget: str) -> list[OpenHold]:
-        return open_in(budget, map(decode_hold, self._read("holds", root, ())))
+    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Hold]]:
+        names = balance_names({period for _, period in accounts})
+        balances, overdue = self._query(root, "balances", names, accounts=list(accounts))
+        return list(map(read_balance, balances)), [decode_hold(root, each) for each in overdue]
 
-    def rows(
-        self, root: str, budget: str, first_day: str, last_day: str, *, descendants: bool
-    ) -> list[Row]:
-        # A row's name is its budget's key, a space and the rest. "!" and "0" follow " " and "/".
-        ranges = [(f"[{budget} ", f"({budget}!"), (f"[{budget}/", f"({budget}0")]
-        while True:
-            overdue, days, _ = self._survey(root)
-            days = [day for day in days if first_day <= day <= last_day]
-            stored = [
-                row
-                for first, last in ranges[: 1 + descendants]
-                for row in self._rows_between(root, days, first, last)
-            ]
-            # A hold that lapsed while the pages were read might show twice.
-            if not overdue or overdue <= self._survey(root)[0]:
-                return Overdue(overdue).rows(stored, budget, first_day, last_day, descendants)
+    def find(self, root: str, hold_id: str) -> tuple[Stage, Hold | None]:
+        stage, record, shares = self._query(root, "find", STAGE_NAMES, id=hold_id)
+        if stage == b"lapsed":
+            return "lapsed", read_lapsed_hold(root, record, shares)
+        return stage.decode(), decode_hold(root, record) if record else None
 
-    def budgets(self) -> list[tuple[str, Label | None]]:
-        found: dict[str, Label | None] = {}
-        for root in set(self._roots()):
-            found.update(Overdue(self._survey(root)[0]).budgets())
-            for page in self._budget_pages(root, "-", "+", _PAGE):
-                for key, label, total in zip(*page, strict=True):
-                    if label or (total and any(_tallies(total)[0])):
-                        found[key.decode()] = decode_label(label)
-        return list(found.items())
+    def holds(self, root: str, which: Literal["live", "overdue", "lapsed"]) -> list[Hold]:
+        if which != "lapsed":
+            return [decode_hold(root, record) for record in self._query(root, which, [])]
+        by_id: dict[str, Hold] = {}  # A scan can give an entry twice.
+        cursor = None
+        while cursor != b"0":
+            start = cursor.decode() if cursor else "0"
+            cursor, page = self._query(root, "lapsed", STAGE_NAMES, cursor=start, count=_PAGE)
+            for record, shares in page:
+                hold = read_lapsed_hold(root, record, shares)
+                by_id[hold.id] = hold
+        return list(by_id.values())
 
-    def claim(self, root: str, account: Account, name: str, token: str) -> bool:
-        budget, period = account
-        keys = ("expiry", "budgets", f"totals:{period}")
-        claim = (budget, _word(name), _word(token), drop_time(period) or False)
-        return bool(self._write("claim", root, keys, to_json(claim)))
+    def sums(
+        self,
+        root: str,
+        budget: str,
+        first_day: str,
+        last_day: str,
+        *,
+        hour: int | None,
+        by: Collection[Grouping],
+        depth: int | None,
+    ) -> Iterator[Row]:
+        run = partial(self._run, root)
+        days = [day for day in stored_days(run) if first_day <= day <= last_day]
+        return sum_rows(run, budget, days, hour=hour, by=by, depth=depth)
 
-    def reset(self, root: str, budget: str, slot: Slot, per: Per | None) -> None:
-        span = Span(slot, per)
-        self._lapse(root, self._survey(root)[0])
-        _, days, periods = self._survey(root)
-        days = [day for day in {*days, slot.day} if span.first_day <= day <= span.last_day]
-        periods = list({*periods, *slot.periods})
-        keys = ("lapsed-shares", *_days_keys(days), *(f"totals:{period}" for period in periods))
-        what = (
-            *(span.first_day, span.last_day, span.hour or False),
-            [slot_of(day, 0).periods[1:4] for day in days],
-            periods,
-            (slot.periods[KINDS.index(per)], slot.periods[-1]),
-        )
-        self._write("reset", root, keys, to_json(([budget], *what)))
-        for page, _, _ in self._budget_pages(root, f"[{budget}/", f"({budget}0", _RESET_PAGE):
-            self._write("reset", root, keys, to_json(([key.decode() for key in page], *what)))
+    def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
+        yield from self._budgets_between(root, f"[{top}", f"[{top}")
+        yield from self._budgets_between(root, f"[{top}/", f"({top}0")  # "0" follows "/".
+
+    def roots(self) -> list[str]:
+        # A root that has lost its format key is still found by its totals.
+        keys = decoded(self._link.scan(key_of("*", "*")))
+        found = [key for key in keys if key.endswith(("}:format", "}:totals:all"))]
+        return list({key.partition("{")[2].partition("}")[0] for key in found})
 
     def close(self) -> None:
         self._link.close()
 
-    def _read(self, script: str, root: str, keys: tuple[str, ...], *arguments: str) -> Any:
-        reply = self._link.run(partial(run_script, script, root, keys, arguments))
-        if isinstance(reply, list) and reply[:1] == [b"format"]:
-            raise self._link.unavailable(_format_problem(reply[1].decode(), root))
-        return reply
-
-    def _write(self, script: str, root: str, keys: tuple[str, ...], *arguments: str) -> Any:
-        if self._read_only:
-            raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
+    def _budgets_between(
+        self, root: str, start: str, stop: str
+    ) -> Iterator[tuple[str, Label | None]]:
         while True:
-            reply = self._read(script, root, keys, *arguments)
-            if not isinstance(reply, list) or reply[0] != b"overdue":
-                return reply
-            self._lapse(root, set(reply[1]))
+            names = ["budgets", "labels"]
+            keys, labels = self._query(root, "budgets", names, start=start, stop=stop, count=_PAGE)
+            yield from zip(decoded(keys), map(decode_label, labels), strict=True)
+            if len(keys) < _PAGE:
+                return
+            start = f"({keys[-1].decode()}"
 
-    def _lapse(self, root: str, records: set[bytes]) -> None:
-        for record in records:
-            hold = decode_hold(record)
-            keys, estimate = _encode_entry(hold.estimate)
-            keys = (*_BOOKING_KEYS, *keys, "lapsed-order")
-            arguments = (hold.id, record.decode(), to_json(estimate))
-            self._write("lapse", root, keys, *arguments)
+    def _check_writable(self) -> None:
+        if self._is_read_only:
+            raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
 
-    def _drop(self, root: str, old_keys: list[bytes], now: Slot) -> None:
-        keys = ("expiry", *(key.decode().removeprefix(key_prefix(root)) for key in old_keys))
-        # The settle has landed, and a later one will find these keys again.
-        with suppress(StoreUnavailableError):
-            self._write("drop", root, keys, str(now.hour))
+    def _query(self, root: str, query: str, names: Iterable[str], **arguments: object) -> Any:
+        return self._run(root, READ, names, {"query": query, **arguments})
 
-    def _survey(self, root: str) -> tuple[set[bytes], list[str], list[str]]:
-        """The overdue holds, the days that have rows, and the periods that have totals."""
-        overdue, keys = self._read("survey", root, ("expiry",))
-        names = [key.decode().split(":")[-2:] for key in keys]
-        days = [name for kind, name in names if kind == "rows"]
-        return set(overdue), days, [name for kind, name in names if kind == "totals"]
+    def _run(
+        self, root: str, script: Script, names: Iterable[str], request: Mapping[str, object]
+    ) -> Any:
+        while True:
+            try:
+                return run_script(self._link, root, script, names, request)
+            except LostKeysError as loss:
+                lost = loss.names
+            if self._is_read_only:
+                self._warn_once(root, lost)
+                request = {**request, "ignores_losses": True}
+            else:
+                self._mend(root, lost)
 
-    def _rows_between(self, root: str, days: list[str], first: str, last: str) -> Iterator[Row]:
-        resume = first
-        while days:
-            page = self._read("rows", root, _days_keys(days), to_json((resume, first, last, _PAGE)))
-            count = 0
-            for day, (names, packed) in zip(days, page, strict=False):
-                for name, tally in zip(names.decode().splitlines(), _tallies(packed), strict=True):
-                    budget, hour, model, step = name.split(" ")
-                    yield Row(budget, day, int(hour), unquote(model), unquote(step), tally)
-                    count, resume = count + 1, f"({name}"
-            days = days[len(page) - 1 :] if count == _PAGE else []
+    def _mend(self, root: str, lost: list[str]) -> None:
+        # Rebuilding totals reads every row, so the other threads wait for the first.
+        lock = self._mending_locks.setdefault(os.getpid(), threading.RLock())
+        if not lock.acquire(timeout=self._link.timeout):
+            key = key_of(root, lost[0])
+            raise self._link.unavailable(f"it lost the key {key}, which is being rebuilt")
+        try:
+            Mender(self._link, root).mend()
+        finally:
+            lock.release()
 
-    def _budget_pages(self, root: str, first: str, last: str, size: int) -> Iterator[list[Any]]:
-        keys = ("budgets", "labels", f"totals:{ALL_TIME}")
-        while (page := self._read("budgets", root, keys, to_json((first, last, size))))[0]:
-            yield page
-            first = f"({page[0][-1].decode()}"
-
-    def _roots(self) -> Iterator[str]:
-        for key in self._link.scan(f"{PREFIX}{{*}}:format"):
-            yield key.decode().partition("{")[2].partition("}")[0]
-
-
-_by_client: WeakKeyDictionary[Any, dict[tuple[float, bool], RedisStore]] = WeakKeyDictionary()
-
-
-def open_redis(target: object, timeout: float, read_only: bool) -> RedisStore:
-    """Trackers that are made for each request share their connections."""
-    if isinstance(target, str):
-        return _open_url(target, timeout, read_only)
-    if isinstance(target, dict):
-        return RedisStore(cast(Target, target), timeout, read_only)
-    stores = _by_client.get(target, {})
-    if (timeout, read_only) not in stores:
-        stores[timeout, read_only] = RedisStore(from_client(target), timeout, read_only)
-        _by_client[target] = stores
-    return stores[timeout, read_only]
-
-
-@lru_cache(maxsize=16)
-def _open_url(url: str, timeout: float, read_only: bool) -> RedisStore:
-    return RedisStore(from_url(url), timeout, read_only)
-
-
-def _format_problem(found: str, root: str) -> str:
-    keys = f"{key_prefix(root)}*"
-    if found.isdigit() and int(found) > FORMAT_VERSION:
-        return (
-            f"the keys {keys} have format {found}, which is newer than format {FORMAT_VERSION}, "
-            "which this release reads. They were left untouched. Upgrade executionkit-integrations"
-        )
-    return (
-        f"the keys {keys} are not a budget store, or some were evicted. They were left untouched. "
-        "Use another database or budget name, or delete them"
-    )
-
-
-def _encode_entry(entry: Entry) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    """An entry's keys and its argument, as entries.lua takes them."""
-    slot, hourly, keep_until, model, step, tallies, labels = entry
-    keys, drop_times = _slot_keys(slot)
-    return keys, (
-        slot.day,
-        slot.hour,
-        slot.hour if hourly else 0,
-        keep_until,
-        drop_times,
-        _word(model),
-        _word(step),
-        [budget for budget, _ in tallies],
-        [split(tally) for _, tally in tallies],
-        [text for budget, label in labels for text in (budget, encode_label(label))],
-    )
-
-
-@lru_cache(maxsize=64)
-def _slot_keys(slot: Slot) -> tuple[tuple[str, ...], list[int | None]]:
-    totals = [f"totals:{period}" for period in slot.periods]
-    keys = (*_days_keys([slot.day]), f"steps:{slot.day}", *totals)
-    return keys, [drop_time(period) for period in slot.periods]
-
-
-def _days_keys(days: list[str]) -> tuple[str, ...]:
-    return tuple(f"{kind}:{day}" for day in days for kind in ("rows", "index"))
-
-
-def _totals_keys(accounts: Sequence[Account] | Sequence[Limit]) -> tuple[str, ...]:
-    return tuple([f"totals:{account[1]}" for account in accounts])
-
-
-@lru_cache(maxsize=1024)
-def _word(text: str) -> str:
-    """Any text as ASCII with no spaces."""
-    return quote(text, safe="")
-
-
-def _tallies(packed: bytes) -> list[Tally]:
-    return [join([int(number) for number in numbers]) for numbers in _TALLY.iter_unpack(packed)]
+    def _warn_once(self, root: str, lost: list[str]) -> None:
+        outcome = "Figures may be too low until a tracker next uses this root, and mends it"
+        for name in lost:
+            if (root, name) not in self._losses_warned_of:
+                self._losses_warned_of.add((root, name))
+                warn_of_loss(self._link, root, name, outcome)

@@ -1,19 +1,29 @@
--- The start of every script. Redis cannot roll back, so each script checks before it writes.
--- Money is two numbers, high * LIMB + low with 0 <= low < LIMB, as Lua is exact only to 2^53.
-local FORMAT, HOLDS, LEASES, RESERVED, ENDED, ENDED_EARLIER, LAPSED = unpack(KEYS, 1, 7)
-local FIRST_OWN_KEY = 8
-local LIMB = 1e15
-local MONEY, TALLY = '<dd', '<ddddddddddddd'
+-- The start of every script. KEYS are all the keys that it may touch, and ARGV[1] is its request.
+-- A script replies with a status and a value: 'ok', 'format', 'declare' or 'lost'.
+-- Redis cannot roll back, so each script makes all its checks before its first write.
 local call = redis.call
+local request = cjson.decode(ARGV[1])
+local PREFIX = string.match(KEYS[1], '^(.*)format$')
 
-local format = redis.pcall('GET', FORMAT)
-if format ~= VERSION and (format or call('EXISTS', unpack(KEYS)) > 0) then
-  return {'format', type(format) == 'string' and tonumber(format) and format or 'foreign'}
-end
+local function key(name) return PREFIX .. name end
+local function name_of(full_key) return string.sub(full_key, #PREFIX + 1) end
+local function kind_of(name) return string.match(name, '^[^:]*') end
 
-local function mark_format()
-  if not format then call('SET', FORMAT, VERSION) end
-end
+local FORMAT, INVENTORY, EXPIRY = key('format'), key('inventory'), key('expiry')
+local HOLDS, LEASES, RESERVED = key('holds'), key('leases'), key('reserved')
+local ENDED, ENDED_EARLIER = key('ended'), key('ended-earlier')
+local LAPSED, LAPSED_SHARES, LAPSED_ORDER = key('lapsed'), key('lapsed-shares'), key('lapsed-order')
+local BUDGETS, LABELS = key('budgets'), key('labels')
+local OVERRIDES, RECEIPTS = key('overrides'), key('receipts')
+
+-- Leases follow the server's clock, in milliseconds, so the callers' clocks need not agree.
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Money is two numbers, high * LIMB + low with 0 <= low < LIMB, as Lua is exact only to 2^53.
+-- A tally is two amounts of money and nine counts.
+local MONEY, TALLY = '<dd', '<ddddddddddddd'
+local ZERO = string.rep('\0', 13 * 8)
 
 local function carry(high, low)
   if low >= LIMB then return high + 1, low - LIMB end
@@ -23,28 +33,79 @@ end
 
 -- The money at the start of a packed amount or tally.
 local function money(packed)
-  if not packed then return 0, 0 end
-  local high, low = struct.unpack(MONEY, packed)
-  return high, low
+  local high, low = struct.unpack(MONEY, packed or ZERO)
+  return {high, low}
 end
 
--- Leases follow the server's clock, in milliseconds, so the callers' clocks need not agree.
-local clock = call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local function plus(first, second)
+  return {carry(first[1] + second[1], first[2] + second[2])}
+end
 
-local function records_of(ids)
-  for i, id in ipairs(ids) do
-    ids[i] = string.match(call('HGET', HOLDS, id), '\n(.*)')
+-- Adds a packed tally to a table of thirteen numbers. A report does this for millions of rows,
+-- which is why it has no loop.
+local function add_tally(sum, packed)
+  local a, b, c, d, e, f, g, h, i, j, k, l, m = struct.unpack(TALLY, packed)
+  sum[1], sum[2] = carry(sum[1] + a, sum[2] + b)
+  sum[3], sum[4] = carry(sum[3] + c, sum[4] + d)
+  sum[5], sum[6], sum[7] = sum[5] + e, sum[6] + f, sum[7] + g
+  sum[8], sum[9], sum[10] = sum[8] + h, sum[9] + i, sum[10] + j
+  sum[11], sum[12], sum[13] = sum[11] + k, sum[12] + l, sum[13] + m
+  return sum
+end
+
+local function no_tally() return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0} end
+local function pack_tally(numbers) return struct.pack(TALLY, unpack(numbers, 1, 13)) end
+
+-- A field whose amount comes to zero is removed.
+local function add_money(hash, field, amount)
+  local sum = plus(money(call('HGET', hash, field)), amount)
+  if sum[1] == 0 and sum[2] == 0 then
+    call('HDEL', hash, field)
+  else
+    call('HSET', hash, field, struct.pack(MONEY, sum[1], sum[2]))
   end
-  return ids
 end
 
-local function overdue_records(limit)
-  return records_of(call('ZRANGEBYSCORE', LEASES, '-inf', now, 'LIMIT', 0, limit))
+-- An account's tally, reserved amount, override and credits, each packed or false.
+local function balance(budget, period)
+  return {
+    call('HGET', key('totals:' .. period), budget),
+    call('HGET', RESERVED, budget .. ' ' .. period),
+    call('HGET', OVERRIDES, budget),
+    call('HGET', key('credits:' .. period), budget),
+  }
 end
 
--- Lapsing a hold touches keys that were not declared, so the caller is asked to do that first.
-local function must_lapse_first()
-  local records = overdue_records(100)
-  return records[1] and {'overdue', records}
+local function stage_of(id)
+  if call('HEXISTS', HOLDS, id) == 1 then return 'open' end
+  if call('HEXISTS', LAPSED, id) == 1 then return 'lapsed' end
+  local is_ended = call('SISMEMBER', ENDED, id) == 1 or call('SISMEMBER', ENDED_EARLIER, id) == 1
+  return is_ended and 'ended' or 'new'
+end
+
+-- Each share of a lapsed hold is an entry "budget day hour id". The first release's reset removes
+-- these entries and leaves the hold's record as it is.
+local function shares_in(record)
+  local id, _, _, _, estimate = unpack(cjson.decode(record))
+  local day, hour, _, _, _, _, tallies = unpack(estimate)
+  local shares = {}
+  for i, tally in ipairs(tallies) do shares[i] = table.concat({tally[1], day, hour, id}, ' ') end
+  return shares
+end
+
+local function shares_left(record)
+  local left = {}
+  for _, share in ipairs(shares_in(record)) do
+    if call('ZSCORE', LAPSED_SHARES, share) then left[#left + 1] = share end
+  end
+  return left
+end
+
+-- The names of the keys that belong to one day or period.
+local function dated_names()
+  local names = {}
+  for _, dated in ipairs(call('ZRANGE', EXPIRY, 0, -1)) do
+    if dated ~= SEAL then names[#names + 1] = name_of(dated) end
+  end
+  return names
 end

@@ -1,10 +1,9 @@
-local lease, ids = unpack(cjson.decode(ARGV[1]))
-
-for _, id in ipairs(ids) do
+-- Request: `ids` and `lease_ms`.
+for _, id in ipairs(request.ids) do
   if (tonumber(call('ZSCORE', LEASES, id)) or now) > now then
     -- ZREM goes first because Redis allows it over maxmemory, where a live call must not lapse.
     call('ZREM', LEASES, id)
-    call('ZADD', LEASES, now + lease, id)
+    call('ZADD', LEASES, now + request.lease_ms, id)
   end
 end
-return 1
+return {'ok', 0}
