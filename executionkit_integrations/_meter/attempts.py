@@ -1,11 +1,15 @@
-"""An HTTP request that the watcher saw a call send, and how it ended."""
+"""The HTTP requests that the watcher saw one call send, and which figures count for them.
 
-from dataclasses import dataclass
+The provider's figures win. The framework's count only where the watcher has none, and never both.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .._providers.failures import is_timeout
 from .._values.usage import CallUsage, Reply
 from . import estimates
+from .expense import Expense
 from .price import CallPrice
 
 
@@ -14,10 +18,11 @@ class Attempt:
     """One request. It keeps no error, whose traceback would hold the connection open."""
 
     price: CallPrice  # Of the request as it was sent.
-    outcome: Literal["unsent", "in flight", "answered", "lost"] = "unsent"
+    outcome: Literal["unbilled", "in flight", "answered", "lost"] = "unbilled"
     reply: Reply | None = None
     why_lost: str = "it ended early, before the provider gave its usage."
     has_timed_out: bool = False
+    expense: Expense | None = None  # Once it has been charged as lost.
 
     @property
     def whole_reply(self) -> Reply | None:
@@ -26,8 +31,12 @@ class Attempt:
         is_whole = reply and not reply.is_running and (reply.usage or reply.is_queued)
         return reply if is_whole else None
 
+    @property
+    def counts_so_far(self) -> Reply | None:
+        return self.reply if self.reply and self.reply.usage else None
+
     def receive(self, reply: Reply) -> None:
-        if reply.usage or not (self.reply and self.reply.usage):
+        if reply.usage or not self.counts_so_far:
             self.reply = reply
         if not reply.is_running:
             self.outcome = "answered"
@@ -35,22 +44,82 @@ class Attempt:
     def lose(self, error: BaseException) -> None:
         if self.outcome == "in flight":
             self.outcome = "lost"
-            self.why_lost, self.has_timed_out = ended_early(error), is_timeout(error)
+            self.why_lost, self.has_timed_out = _ended_early(error), is_timeout(error)
 
-    def as_billed(self, advice: str) -> Reply:
+    def as_billed(self) -> Reply | None:
         """Its figures, or an estimate, when nothing but the watcher can tell what it cost."""
+        if self.outcome == "unbilled":
+            return None
         if self.whole_reply:
-            return estimates.completed(self.whole_reply, self.price, 0, advice)
-        why = advice if self.outcome == "answered" else self.why_lost
-        return estimates.unfinished(self.reply, self.price, 0, why, self.has_timed_out)
+            return estimates.completed(self.whole_reply, self.price, 0)
+        why = self.price.usage_advice if self.outcome == "answered" else self.why_lost
+        so_far = self.counts_so_far or Reply(self.price.usage_of_a_lost_request())
+        return estimates.unfinished(so_far, self.price, 0, why, self.has_timed_out)
 
-    def in_light_of(self, retry: Reply, estimate: Reply) -> Reply:
+    def in_light_of(self, retry: Reply) -> Reply:
         """A better estimate of this lost request, from the exact figures of its retry."""
         usage = retry.usage or CallUsage()
+        self.price.learn_from_retry(usage)
         if least := self.price.least_unseen_output(self.has_timed_out):
             usage = usage._replace(output_tokens=max(usage.output_tokens, least), stated_cost=None)
-        return Reply(usage, retry.model, estimate.id, retry.passes, estimate.doubt)
+        reply_id = self.reply.id if self.reply else ""
+        return Reply(usage, retry.model, reply_id, retry.passes, self.why_lost)
 
 
-def ended_early(error: BaseException) -> str:
+class Attempts:
+    def __init__(self) -> None:
+        self.last: Attempt | None = None
+        self.answers: list[Reply] = []  # Those of earlier requests that are not yet charged.
+        self.lost: list[Attempt] = []
+        # Once a request has been answered, later ones are not retries of it, and the
+        # framework's figures may be the sum of several.
+        self.has_several_answers = False
+
+    def add(self, price: CallPrice) -> Attempt:
+        last = self.last
+        answer = last.as_billed() if last and last.outcome == "answered" else None
+        if answer:
+            self.answers.append(answer)
+            self.has_several_answers = True
+        elif last and last.outcome != "unbilled":
+            self.lost.append(last)
+        self.last = Attempt(price)
+        return self.last
+
+    def on_the_wire(self) -> Reply | None:
+        """What the last request was billed, going by the watcher alone."""
+        return self.last.as_billed() if self.last else None
+
+    def at_end(self, told: Reply) -> Reply | None:
+        """The figures of the last request, given those that the framework ended the call with."""
+        last = self.last
+        if last is None:
+            return told
+        if self.has_several_answers:
+            return last.as_billed()
+        if last.whole_reply:
+            return replace(last.whole_reply, id=last.whole_reply.id or told.id)
+        if last.counts_so_far and (told.doubt or not told.usage):
+            return replace(last.counts_so_far, doubt=told.doubt)
+        return told
+
+    def on_failure(
+        self, error: BaseException, price: CallPrice, seen: CallUsage | None, output_seen: int
+    ) -> Reply | None:
+        """The figures of a call that failed, and that was billed unless the watcher saw otherwise.
+
+        Args:
+            seen: The framework's running count, if its stream had one.
+        """
+        last = self.last
+        if last:
+            last.lose(error)
+            if last.outcome == "unbilled" or last.whole_reply or self.has_several_answers:
+                return last.as_billed()
+        so_far = (last and last.counts_so_far) or Reply(seen)
+        has_timed_out = is_timeout(error) or bool(last and last.has_timed_out)
+        return estimates.unfinished(so_far, price, output_seen, _ended_early(error), has_timed_out)
+
+
+def _ended_early(error: BaseException) -> str:
     return f"it ended early ({type(error).__name__}), before the provider gave its usage."

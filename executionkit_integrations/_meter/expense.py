@@ -27,9 +27,9 @@ class Expense:
         began_at: datetime,
     ) -> None:
         self.replies: Sequence[Reply] = ()
-        self.warnings: list[tuple[Payer, str]] = []
+        self._warnings: list[tuple[Payer, str]] = []
         self.model = ""
-        self._asked = request.model
+        self._asked, self._is_embedding = request.model, request.embedding
         self._step, self._tags, self._run_id = storable(request.step), request.tags, request.run_id
         self._quotes = quotes
         self._routes = routes
@@ -39,16 +39,12 @@ class Expense:
         self._announced = dict.fromkeys(quotes, Tally())
         self._rate_keys: dict[Payer, str | None] = {}
 
-    def cost(self, payer: Payer) -> int:
-        return self._booked[payer].cost
-
     def book(self, replies: Sequence[Reply], news: News) -> list[Check]:
         """Make the books show what these replies cost. Returns the caps that are now reached.
 
         The first booking takes the place of the routes' holds, and a later one books the
         difference. One that was interrupted can be repeated.
         """
-        self.replies = replies
         self.model = self.model or storable(replies[-1].model or self._asked)
         tallies = {payer: self._price(payer, replies) for payer in self._quotes}
         changes = {payer: tally.minus(self._booked[payer]) for payer, tally in tallies.items()}
@@ -61,17 +57,27 @@ class Expense:
             except StoreUnavailableError as error:
                 if not route.may_go_unchecked:
                     raise
-                self.warnings.append((route.members[0][1], str(error)))
-        self._booked, self._id = tallies, new_id()
+                self._warnings.append((route.members[0][1], str(error)))
+        self.replies, self._booked, self._id = replies, tallies, new_id()
         for route in self._routes:
             route.hold = None
         return reached
 
-    def announce(self, news: News) -> None:
-        """Give subscribers a record of what was booked since they were last told."""
+    def announce(self, news: News) -> list[tuple[Payer, str]]:
+        """Give subscribers a record of what was booked since they were last told.
+
+        Returns the warnings that go with it, each with the payer that should give it.
+        """
         for route in self._routes:
             route.tell_subscribers(self._unannounced, news)
         self._announced = self._booked
+        innermost = list(self._quotes)[-1]
+        warnings, self._warnings = self._warnings, []
+        if self._booked[innermost].cost or not self._is_embedding:
+            for doubt in filter(None, (reply.doubt for reply in self.replies)):
+                warning = f"The cost of a call to {self.model!r} is an estimate: {doubt}"
+                warnings.append((innermost, warning))
+        return warnings
 
     def record(self, payer: Payer) -> CallRecord:
         return self._record_of(self._booked[payer], payer)
@@ -102,5 +108,5 @@ class Expense:
             total = total.plus(cost.tally)
             self._rate_keys[payer] = cost.rate_key
             if is_paying:
-                self.warnings += [(payer, warning) for warning in cost.warnings]
+                self._warnings += [(payer, warning) for warning in cost.warnings]
         return total

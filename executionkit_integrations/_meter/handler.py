@@ -151,7 +151,7 @@ class Handler(Metered):
             raise block.swallowed
 
     async def __aenter__(self) -> Self:
-        news.UNAWAITED.set(set())
+        news.collect_unawaited()
         return self.__enter__()
 
     async def __aexit__(

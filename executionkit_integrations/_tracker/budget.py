@@ -16,20 +16,22 @@ BudgetId = tuple[str, str]  # A store's identity and a budget's key. It keeps ne
 ASSUMED_LIMIT = 4096
 _ASSUMED_REPLY = 256
 _MOST_MODELS = 256
+_LARGEST_INPUT_SCALE = 2.0
 
 
-class ReplyLengths:
-    """The lengths of the replies seen, by model. Threads may lose an update, which is harmless."""
+class History:
+    """What past calls say of the next, by model. Threads may lose an update, which is harmless."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[int, int, int]] = {}
+        self._seen: dict[str, tuple[int, int, int]] = {}  # Replies: count, total and longest.
+        self._input_scales: dict[str, float] = {}
 
-    def add(self, model: str, tokens: int) -> None:
+    def add_reply(self, model: str, tokens: int) -> None:
         count, total, longest = self._seen.get(model, (0, 0, 0))
         if count or len(self._seen) < _MOST_MODELS:
             self._seen[model] = (count + 1, total + tokens, max(longest, tokens))
 
-    def mean(self, model: str) -> int:
+    def mean_reply(self, model: str) -> int:
         count, total, _ = self._seen.get(model, (1, _ASSUMED_REPLY, 0))
         return round(total / count)
 
@@ -37,6 +39,15 @@ class ReplyLengths:
         """The output to reserve for a call that has no limit."""
         _, _, longest = self._seen.get(model, (0, 0, 0))
         return max(longest, ASSUMED_LIMIT)
+
+    def set_input_scale(self, model: str, scale: float) -> None:
+        if model in self._seen or len(self._input_scales) < _MOST_MODELS:
+            # On a short prompt, hidden tokens give a ratio that would not hold for a long one.
+            self._input_scales[model] = min(scale, _LARGEST_INPUT_SCALE)
+
+    def input_scale(self, model: str) -> float:
+        """The input that the provider counted, over our estimate of it."""
+        return self._input_scales.get(model, 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +57,7 @@ class Tree:
     calendar: Calendar
     retention_seconds: int
     allows_when_down: bool
-    reply_lengths: ReplyLengths = field(default_factory=ReplyLengths)
+    history: History = field(default_factory=History)
 
 
 class Budget:

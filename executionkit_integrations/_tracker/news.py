@@ -22,7 +22,7 @@ _LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain call
 _FAILED = "A tracker's callback failed. The totals are not affected."
 
 # An `async with handler:` block collects here the callbacks that its calls could not await.
-UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_news", default=None)
+_UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_news", default=None)
 _running: set[Future[None]] = set()  # An event loop refers to its tasks only weakly.
 
 
@@ -125,16 +125,21 @@ class News:
             asyncio.run(_await_each(awaitables))
             return None
         future = asyncio.run_coroutine_threadsafe(_await_each(awaitables), loop)
-        for futures in (_running, UNAWAITED.get()):
+        for futures in (_running, _UNAWAITED.get()):
             if futures is not None:
                 futures.add(future)
                 future.add_done_callback(futures.discard)
         return future
 
 
+def collect_unawaited() -> None:
+    """At the start of an `async with` block. Blocks in other tasks keep their own collection."""
+    _UNAWAITED.set(set(_UNAWAITED.get() or ()))
+
+
 async def await_unawaited() -> None:
     """At the end of an `async with` block, so that a program does not exit before them."""
-    for future in list(UNAWAITED.get() or ()):
+    for future in list(_UNAWAITED.get() or ()):
         await asyncio.shield(asyncio.wrap_future(future))
 
 

@@ -1,0 +1,135 @@
+"""Output that nobody saw is not cheap."""
+
+import asyncio
+import json
+import os
+import signal
+import contextlib
+
+import openai
+import pytest
+
+from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning
+from executionkit_integrations._tracker import shared_client
+from executionkit_integrations.langchain import LangChainCostHandler
+from tests.core.clients import RATES, LangChain, billed, estimates_are_expected, frameworks
+from tests.loopback import Reply, langchain_models
+from tests.stores.helpers import forking, wait_until
+
+pytestmark = estimates_are_expected
+
+
+def time_out(provider, framework, **options):
+    with provider.hold(), pytest.raises(openai.APITimeoutError):
+        framework(provider, timeout=0.2, **options).ask()
+
+
+@frameworks
+@pytest.mark.parametrize("watch", ["calls", "off"])
+@pytest.mark.parametrize(
+    ("stop", "limit", "booked"),
+    [("at_limit", 4000, 4), ("next_call", 9000, 4.096), ("before_limit", 9000, 9)],
+)
+def test_a_timeout_is_booked_as_a_long_reply(provider, framework, watch, stop, limit, booked):
+    with framework.Handler(**RATES, max_cost=100, stop=stop, watch=watch) as handler:
+        time_out(provider, framework, max_tokens=limit)
+    status = handler.tracker.status()
+    assert (status.total_cost, status.estimated_part, status.reserved) == (booked, booked, 0)
+
+
+@pytest.mark.parametrize(("stop", "most"), [("before_limit", 10), ("at_limit", 10 + 4)])
+def test_the_bill_keeps_its_bound_when_long_replies_time_out(provider, stop, most):
+    quick = LangChain(provider, max_tokens=4000)
+    with pytest.raises(BudgetExceededError), LangChainCostHandler(**RATES, max_cost=10, stop=stop):  # noqa: PT012
+        for _ in range(20):
+            provider.script(*[Reply(output_tokens=20)] * 4, Reply(output_tokens=4000))
+            for _ in range(4):
+                quick.ask()
+            with provider.hold(), contextlib.suppress(openai.APITimeoutError):
+                LangChain(provider, max_tokens=4000, timeout=0.2).ask()
+    assert 4 < billed(provider) <= most
+
+
+@frameworks
+@pytest.mark.parametrize(("stop", "booked"), [("at_limit", 0.256), ("before_limit", 2)])
+async def test_a_cancelled_call_is_booked_at_its_limit_under_before_limit(
+    provider, framework, stop, booked
+):
+    client = framework(provider, max_tokens=2000)
+    with framework.Handler(**RATES, max_cost=100, stop=stop) as handler, provider.hold():
+        call = asyncio.ensure_future(client.aask())
+        await asyncio.to_thread(provider.wait_for_held, 1)
+        call.cancel()
+        await asyncio.wait([call])
+    assert (handler.tracker.total_cost, handler.tracker.reserved) == (booked, 0)
+
+
+@frameworks
+def test_a_dropped_stream_is_booked_at_its_limit_under_before_limit(provider, framework):
+    provider.reply = Reply(output_tokens=100)
+    handler = framework.Handler(**RATES, max_cost=1, stop="before_limit")
+    with handler, provider.hold(after_chunks=5):
+        stream = framework(provider).stream()
+        for _ in range(3):
+            next(stream)
+        stream.close()
+    assert handler.tracker.estimated_part == 0.1
+
+
+def test_a_stopped_workers_room_is_not_given_away(provider, shared_url, monkeypatch):
+    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 1.0)
+    provider.script(Reply(output_tokens=900))
+    tracker = CostTracker(max_cost=1, store=shared_url)
+    handler = LangChainCostHandler(tracker, **RATES, stop="before_limit")
+    client = LangChain(provider, max_tokens=1000, callbacks=[handler])
+    worker = forking.Process(target=client.ask)
+    with provider.hold():
+        worker.start()
+        provider.wait_for_held(1)
+        os.kill(worker.pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: tracker.reserved == 0)
+        assert tracker.estimated_part == 1
+        with pytest.raises(BudgetExceededError):
+            LangChain(provider, callbacks=[handler]).ask()
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+        worker.join()
+    assert (tracker.total_cost, tracker.estimated_part) == (billed(provider), 0) == (0.9, 0)
+
+
+QUEUED = {
+    "id": "resp_1",
+    "object": "response",
+    "created_at": 1,
+    "model": "gpt-4o",
+    "status": "queued",
+    "background": True,
+    "output": [],
+    "usage": None,
+}
+
+
+@pytest.mark.parametrize("watch", ["calls", "off"])
+@pytest.mark.parametrize("stop", ["at_limit", "next_call", "before_limit"])
+def test_background_jobs_are_booked_at_their_worst_case(provider, stop, watch):
+    provider.replay(json.dumps(QUEUED), "application/json", output_tokens=1000)
+    model = langchain_models.openai_responses(provider, max_tokens=1000)
+    handler = LangChainCostHandler(**RATES, max_cost=3, stop=stop, watch=watch)
+    with pytest.raises(BudgetExceededError), pytest.warns(CostWarning, match="background"), handler:  # noqa: PT012
+        for _ in range(10):
+            model.invoke("Hi", background=True)
+    assert handler.tracker.estimated_part == billed(provider) == 3
+
+
+@frameworks
+def test_a_stream_of_japanese_with_no_usage_is_estimated_within_two_times(provider, framework):
+    sentence = "今日は天気が良いので、友達と一緒に公園へ散歩に行きました。"
+    text, tokens = sentence * 100, 2700  # By cl100k_base.
+    pieces = (text[at : at + 7] for at in range(0, len(text), 7))
+    events = [{"choices": [{"index": 0, "delta": {"role": "assistant", "content": each}}]} for each in pieces]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    provider.replay(body, "text/event-stream")
+    with framework.Handler(**RATES) as handler:
+        list(framework(provider, max_tokens=8000).stream())
+    assert tokens / 2 < handler.tracker.usage.output_tokens < tokens * 2
