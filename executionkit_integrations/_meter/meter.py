@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Literal
 
 from .._pricing.price_list import PriceList
+from .._pricing.quote import Quote
 from .._providers.estimate import Tokenizer
 from .._tracker.budget import Budget, BudgetId
 from .._tracker.check import Check, Payer, Stop, cap_reached
@@ -44,6 +45,10 @@ class Meter(Payer):
     @property
     def budget_ids(self) -> Sequence[BudgetId]:
         return [budget.id for budget in self.budget.upwards()]
+
+    def is_free(self, model: str) -> bool:
+        """Whether every rate of this model was given as 0."""
+        return Quote(self.prices, model).is_free
 
     def on(self, tracker: CostTracker) -> "Meter":
         """These rates and rules on another budget, for a handler that picks one for each call."""

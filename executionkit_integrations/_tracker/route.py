@@ -119,10 +119,9 @@ class Route:
             Settlement(self.root, settled_id, self.hold, charge, watch, on_late)
         )
         if balances is None:
-            checks = self._checks_after(charge)
-        else:
-            _fill_in(checks, balances)
-            note_alerts(balances, news)
+            return [check for check in self._checks_after(charge) if check.is_reached]
+        _fill_in(checks, balances)
+        note_alerts(balances, news)
         return [check for check in checks if check.is_reached]
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:

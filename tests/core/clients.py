@@ -1,5 +1,7 @@
 """A real client under a handler in each framework, behind one set of methods."""
 
+from typing import ClassVar
+
 import pytest
 
 from executionkit_integrations.langchain import LangChainCostHandler
@@ -12,6 +14,7 @@ RATES = {"input_rate": 0, "output_rate": 0.001}
 
 class LangChain:
     Handler = LangChainCostHandler
+    STREAM_USAGE: ClassVar = {"stream_usage": True}
 
     def __init__(self, provider, **options):
         self.model = langchain_models.openai_chat(provider, **{"max_tokens": 100} | options)
@@ -28,6 +31,7 @@ class LangChain:
 
 class LlamaIndex:
     Handler = LlamaIndexCostHandler
+    STREAM_USAGE: ClassVar = {}
 
     def __init__(self, provider, **options):
         self.model = llama_index_models.openai_chat(provider, **{"max_tokens": 100} | options)

@@ -131,7 +131,7 @@ def test_a_free_model_is_neither_refused_nor_cut_at_a_spent_cap(provider, framew
     rates = {"gpt-4o": Rates(input=0, output=0)}
     with framework.Handler(rates=rates, max_cost=0, stop=stop) as handler:
         framework(provider, max_tokens=None).ask()
-        list(framework(provider).stream())
+        list(framework(provider, **framework.STREAM_USAGE).stream())
     assert handler.tracker.usage.output_tokens == provider.bill.output_tokens == 200
 
 
@@ -142,7 +142,10 @@ def test_a_vouched_for_tokenizer_lets_a_long_prompt_through(provider, framework)
     refused = pytest.raises(BudgetExceededError, match="tokenizer= and tokenizer_margin=")
     with refused, framework.Handler(**options, tokenizer=str.split):
         framework(provider).ask(prompt)
-    with pytest.raises(BudgetExceededError), framework.Handler(**options, tokenizer=str.split, tokenizer_margin=4):
+    with (
+        pytest.raises(BudgetExceededError),
+        framework.Handler(**options, tokenizer=str.split, tokenizer_margin=4),
+    ):
         framework(provider).ask(prompt)
     with framework.Handler(**options, tokenizer=str.split, tokenizer_margin=0.3) as handler:
         framework(provider).ask(prompt)

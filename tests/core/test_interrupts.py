@@ -1,4 +1,4 @@
-"""An interrupt between any two lines of the core leaves no reservation, and counts nothing twice."""
+"""An interrupt at any line of the core leaves no reservation, and counts nothing twice."""
 
 import gc
 import itertools
@@ -20,7 +20,9 @@ def interrupted_at(line_number, work):
     lines = itertools.count()
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "__del__":
+        # Python ignores an interrupt in a finalizer, so those are left alone.
+        is_finalizer = frame.f_code.co_qualname.startswith("Call.__del__")
+        if is_finalizer or not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         if event == "line" and next(lines) == line_number:
             raise KeyboardInterrupt

@@ -103,7 +103,9 @@ def test_other_handlers_enforce_beside_an_observer_that_has_no_rate(provider, fr
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_call_is_refused_in_an_outage_unless_every_tracker_allows_it(provider, tmp_path, order):
     trackers = [
-        CostTracker(store=f"sqlite:///{tmp_path}/spend.db", store_timeout=0.3, on_store_error=choice)
+        CostTracker(
+            store=f"sqlite:///{tmp_path}/spend.db", store_timeout=0.3, on_store_error=choice
+        )
         for choice in ("allow", "refuse")
     ]
     trackers[0].charge(0)

@@ -1,10 +1,10 @@
 """Output that nobody saw is not cheap."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
-import contextlib
 
 import openai
 import pytest
@@ -116,7 +116,7 @@ def test_background_jobs_are_booked_at_their_worst_case(provider, stop, watch):
     provider.replay(json.dumps(QUEUED), "application/json", output_tokens=1000)
     model = langchain_models.openai_responses(provider, max_tokens=1000)
     handler = LangChainCostHandler(**RATES, max_cost=3, stop=stop, watch=watch)
-    with pytest.raises(BudgetExceededError), pytest.warns(CostWarning, match="background"), handler:  # noqa: PT012
+    with pytest.raises(BudgetExceededError), pytest.warns(CostWarning, match="background"), handler:  # noqa: PT012, PT031
         for _ in range(10):
             model.invoke("Hi", background=True)
     assert handler.tracker.estimated_part == billed(provider) == 3
@@ -127,7 +127,10 @@ def test_a_stream_of_japanese_with_no_usage_is_estimated_within_two_times(provid
     sentence = "今日は天気が良いので、友達と一緒に公園へ散歩に行きました。"
     text, tokens = sentence * 100, 2700  # By cl100k_base.
     pieces = (text[at : at + 7] for at in range(0, len(text), 7))
-    events = [{"choices": [{"index": 0, "delta": {"role": "assistant", "content": each}}]} for each in pieces]
+    events = [
+        {"choices": [{"index": 0, "delta": {"role": "assistant", "content": each}}]}
+        for each in pieces
+    ]
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
     provider.replay(body, "text/event-stream")
     with framework.Handler(**RATES) as handler:
