@@ -55,6 +55,10 @@ class PriceList:
                 "output=...)}."
             )
 
+    @property
+    def has_free_model(self) -> bool:
+        return any(price.is_free for price in self._listed.values())
+
     def find(self, asked: str, served: str = "", embedding: bool = False) -> Price | None:
         """The price of the model that answered, if it has a key, or else of the one asked for."""
         question = (asked, served, embedding)

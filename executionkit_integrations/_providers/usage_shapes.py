@@ -37,6 +37,7 @@ _SEARCHES = (
     "server_tool_use.web_search_requests|server_tool_use_details.web_search_requests"
     "|prompt_tokens_details.web_search_requests|num_search_queries"
     "|server_side_tool_usage_details.web_search_calls"
+    "|tool_calls_details.search_web.invocation|tool_calls_details.web_search.invocation"
 )
 
 _OPENAI_CHAT = {
@@ -110,8 +111,10 @@ SHAPES = (
         counts={
             "input_tokens": "input_tokens",
             "output_tokens": "output_tokens",
-            "cache_read_tokens": "input_tokens_details.cached_tokens",
-            "cache_write_tokens": "input_tokens_details.cache_write_tokens",
+            "cache_read_tokens": "input_tokens_details.cached_tokens"
+            "|input_tokens_details.cache_read_input_tokens",
+            "cache_write_tokens": "input_tokens_details.cache_write_tokens"
+            "|input_tokens_details.cache_creation_input_tokens",
             "cache_write_12h_tokens": "input_tokens_details.cache_write_tokens_details"
             ".ttl_12h_tokens",
             "reasoning_tokens": "output_tokens_details.reasoning_tokens",

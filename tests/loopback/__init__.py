@@ -1,7 +1,7 @@
 """A model provider on loopback that keeps its own bill, for the real clients to call.
 
 Take the `provider` fixture, or write `with Provider() as provider:`. It speaks OpenAI (chat,
-Responses, completions, embeddings, Azure), Anthropic, Gemini, Bedrock Converse and Ollama.
+Responses, completions, embeddings, Azure), Anthropic, Gemini, Bedrock Converse, Cohere and Ollama.
 
 Models:
     from tests.loopback import langchain_models, llama_index_models

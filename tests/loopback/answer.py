@@ -47,7 +47,9 @@ class Answer:
 
     def usage(self, key, shape):
         """`{key: shape(billed)}`, or nothing if this reply hides its usage."""
-        return {} if self.reply.usage == "never" else {key: shape(self.billed)}
+        if self.reply.usage == "never":
+            return {}
+        return {key: self.reply.stated_usage or shape(self.billed)}
 
     def billed_after(self, chunks):
         """The bill for a stream so far. Reasoning comes before the first chunk."""

@@ -21,8 +21,9 @@ class Exchange:
         reply = answer.reply
         self._checkpoint(self, None)
         self._hurried.wait(reply.delay)
+        self.connection.reply_headers = reply.headers
         if reply.status:
-            self.reject(api, reply.status, "The test asked for this error.")
+            self.reject(api, reply.status, "The test asked for this error.", reply.error)
         elif request.stream and not reply.raw:
             self._stream(api, request, answer)
         else:
@@ -30,8 +31,8 @@ class Exchange:
             self._finish(self, answer.billed)
             self.connection.send_whole(200, content_type, body, drop=reply.drop)
 
-    def reject(self, api, status, message):
-        body, content_type = _as_json(api.error(status, message))
+    def reject(self, api, status, message, error=None):
+        body, content_type = _as_json(error or api.error(status, message))
         self._finish(self, None)
         self.connection.send_whole(status, content_type, body)
 

@@ -84,3 +84,55 @@ def ollama_completions(provider, **options):
     from langchain_ollama import OllamaLLM
 
     return OllamaLLM(base_url=str(provider), **{"model": "llama3.2"} | options)
+
+
+def openrouter(provider, **options):
+    from langchain_openrouter import ChatOpenRouter
+
+    return ChatOpenRouter(**_openai_options(provider, "openai/gpt-4o") | options)
+
+
+def perplexity(provider, **options):
+    from langchain_perplexity import ChatPerplexity
+    from perplexity import AsyncPerplexity, Perplexity
+
+    settings = {"base_url": str(provider), "api_key": KEY, "max_retries": 0}
+    clients = {"client": Perplexity(**settings), "async_client": AsyncPerplexity(**settings)}
+    return ChatPerplexity(api_key=KEY, **clients, **{"model": "sonar"} | options)
+
+
+def cohere(provider, **options):
+    from langchain_cohere import ChatCohere
+
+    defaults = {"model": "command-a-03-2025"}
+    return ChatCohere(base_url=str(provider), cohere_api_key=KEY, **defaults | options)
+
+
+def mistral(provider, **options):
+    from langchain_mistralai import ChatMistralAI
+
+    # The class counts attempts, so 1 means no retry.
+    defaults = _openai_options(provider, "mistral-small-latest") | {"max_retries": 1}
+    return ChatMistralAI(**defaults | options)
+
+
+def together(provider, **options):
+    from langchain_together import ChatTogether
+
+    return ChatTogether(**_openai_options(provider, "openai/gpt-oss-20b") | options)
+
+
+def groq(provider, **options):
+    from langchain_groq import ChatGroq
+
+    defaults = _openai_options(provider, "llama-3.3-70b-versatile") | {"base_url": str(provider)}
+    return ChatGroq(**defaults | options)
+
+
+def hugging_face(provider, *, model="Qwen/Qwen3-8B", **options):
+    from langchain_huggingface import ChatHuggingFace, HuggingFaceEndpoint
+
+    endpoint = HuggingFaceEndpoint(endpoint_url=f"{provider}/v1", huggingfacehub_api_token=KEY)
+    # The class takes a repository or a URL, never both, and would look a repository up.
+    endpoint.repo_id = model
+    return ChatHuggingFace(llm=endpoint, **options)

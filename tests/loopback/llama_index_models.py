@@ -81,3 +81,24 @@ def ollama(provider, **options):
     # With the window given, the class does not look the model up.
     defaults = {"model": "llama3.2", "context_window": 8192}
     return Ollama(base_url=str(provider), **defaults | options)
+
+
+def cohere(provider, **options):
+    from llama_index.llms.cohere import Cohere
+
+    # The class counts attempts, so 1 means no retry.
+    defaults = {"model": "command-a-03-2025", "max_retries": 1}
+    return Cohere(base_url=str(provider), api_key=KEY, **defaults | options)
+
+
+def mistral(provider, **options):
+    from llama_index.llms.mistralai import MistralAI
+
+    defaults = {"model": "mistral-small-latest", "max_retries": 0}
+    return MistralAI(endpoint=str(provider), api_key=KEY, **defaults | options)
+
+
+def openai_like(provider, **options):
+    from llama_index.llms.openai_like import OpenAILike
+
+    return OpenAILike(is_chat_model=True, **_openai_options(provider, "deepseek-chat") | options)

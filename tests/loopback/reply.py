@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .schema import example
 
 DEFAULT_TEXT = "The quick brown fox jumps over the lazy dog today."
+USAGE_HABITS = ("once", "every_chunk", "never", "last_chunk", "x_groq")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,14 @@ class Reply:
         delay: Seconds before the first byte.
         chunk_delay: Seconds before each chunk.
         usage: "once" is the API's habit, "every_chunk" repeats running totals (OpenAI chat and
-            completions; Gemini always does), and "never" leaves usage out.
+            completions; Gemini always does), and "never" leaves usage out. On OpenAI chat,
+            "last_chunk" and "x_groq" send it unasked, with the finish reason.
+        stated_usage: A usage object to send in place of the bill's.
+        page_actions: On Responses, the search tool's other actions, which are free.
+        queries: On Gemini, the search queries to list, if not one for each billed search.
+        fields: More fields for the reply's top level, or for each chunk on OpenAI chat and Gemini.
+        headers: More HTTP headers.
+        error: The body to send with `status`.
         drop: Close the connection half way.
         raw: A body and its content type, to send as they are.
     """
@@ -58,10 +66,16 @@ class Reply:
     usage: str = "once"
     drop: bool = False
     raw: tuple[bytes, str] | None = None
+    stated_usage: dict | None = None
+    page_actions: Sequence[str] = ()
+    queries: Sequence[str] = ()
+    fields: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
+    error: dict | None = None
 
     def __post_init__(self):
-        if self.usage not in ("once", "every_chunk", "never"):
-            raise ValueError(f"usage is 'once', 'every_chunk' or 'never', not {self.usage!r}")
+        if self.usage not in USAGE_HABITS:
+            raise ValueError(f"usage is one of {USAGE_HABITS}, not {self.usage!r}")
 
 
 def runaway(**fields):

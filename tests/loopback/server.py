@@ -17,6 +17,7 @@ class Connection:
     """
 
     def __init__(self, sock):
+        self.reply_headers = {}
         self._socket = sock
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -34,11 +35,11 @@ class Connection:
         return None
 
     def send_whole(self, status, content_type, body, *, drop=False):
-        head = _head(status, content_type, f"Content-Length: {len(body)}")
+        head = _head(status, content_type, {"Content-Length": len(body), **self.reply_headers})
         self._send(head + (body[: len(body) // 2] if drop else body))
 
     def start_stream(self, content_type):
-        self._send(_head(200, content_type, "Transfer-Encoding: chunked"))
+        self._send(_head(200, content_type, {"Transfer-Encoding": "chunked", **self.reply_headers}))
 
     def send_part(self, data):
         self._send(b"%x\r\n%b\r\n" % (len(data), data))
@@ -63,12 +64,12 @@ class Connection:
             self._socket.sendall(data)
 
 
-def _head(status, content_type, framing):
+def _head(status, content_type, headers):
     phrase = next((known.phrase for known in HTTPStatus if known == status), "Error")
     lines = [
         f"HTTP/1.1 {status} {phrase}",
         f"Content-Type: {content_type}",
-        framing,
+        *(f"{name}: {value}" for name, value in headers.items()),
         "Connection: close",
         # The OpenAI and Anthropic SDKs obey this, which keeps tests of their retries quick.
         "Retry-After-Ms: 1",

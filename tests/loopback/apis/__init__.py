@@ -10,6 +10,8 @@ import re
 from . import (
     anthropic,
     bedrock,
+    cohere_v1,
+    cohere_v2,
     gemini,
     ollama,
     openai_chat,
@@ -21,6 +23,8 @@ from . import (
 _APIS = [
     anthropic,
     bedrock,
+    cohere_v1,
+    cohere_v2,
     gemini,
     ollama,
     openai_chat,

@@ -5,6 +5,7 @@ from .frames import SSE, named_sse
 NAME = "anthropic"
 PATH = r"/v1/messages$"
 STREAM_TYPE = SSE
+_ONLY_AT_THE_START = ("service_tier", "speed", "inference_geo", "cache_creation")
 
 
 def error(status, message):
@@ -32,14 +33,22 @@ def whole(request, answer):
 
 def stream(request, answer):
     start = {**_head(answer), "content": [], "stop_reason": None, "stop_sequence": None}
-    yield named_sse("message_start", message=start | answer.usage("usage", _opening_usage))
+    opening, closing = answer.usage("usage", _opening_usage), answer.usage("usage", _running_usage)
+    if stated := answer.reply.stated_usage:
+        opening = {"usage": _without(stated, "iterations") | {"output_tokens": 1}}
+        closing = {"usage": _without(stated, *_ONLY_AT_THE_START)}
+    yield named_sse("message_start", message=start | opening)
     for index, (block, deltas) in enumerate(_blocks(answer)):
         yield named_sse("content_block_start", index=index, content_block=block)
         for delta in deltas:
             yield named_sse("content_block_delta", index=index, delta=delta, is_chunk=True)
         yield named_sse("content_block_stop", index=index)
-    yield named_sse("message_delta", delta=_stop(answer), **answer.usage("usage", _running_usage))
+    yield named_sse("message_delta", delta=_stop(answer), **closing)
     yield named_sse("message_stop")
+
+
+def _without(usage, *names):
+    return {name: value for name, value in usage.items() if name not in names}
 
 
 def _blocks(answer):
@@ -65,7 +74,7 @@ def _tool_use(call, arguments):
 
 def _stop(answer):
     reason = answer.finish_reason(stop="end_turn", length="max_tokens", tool="tool_use")
-    return {"stop_reason": reason, "stop_sequence": None}
+    return {"stop_reason": reason, "stop_sequence": None, **answer.reply.fields}
 
 
 def _running_usage(billed):

@@ -67,7 +67,12 @@ def _stop(answer):
 
 def _metadata(answer):
     tier = {"serviceTier": {"type": answer.billed.tier}} if answer.billed.tier else {}
-    return {"metrics": {"latencyMs": 1}, **tier, **answer.usage("usage", _usage)}
+    return {
+        "metrics": {"latencyMs": 1},
+        **tier,
+        **answer.usage("usage", _usage),
+        **answer.reply.fields,
+    }
 
 
 def _usage(billed):

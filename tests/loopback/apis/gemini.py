@@ -66,15 +66,16 @@ def _candidate(index, parts):
 
 def _last(request, answer, parts):
     ending = {"finishReason": answer.finish_reason(stop="STOP", length="MAX_TOKENS", tool="STOP")}
-    if searches := answer.billed.searches:
-        ending["groundingMetadata"] = {"webSearchQueries": [f"query {n}" for n in range(searches)]}
+    queries = answer.reply.queries or [f"query {n}" for n in range(answer.billed.searches)]
+    if queries:
+        ending["groundingMetadata"] = {"webSearchQueries": queries}
     candidates = [_candidate(index, parts) | ending for index in range(request.choices)]
     return _response(answer, candidates, answer.billed)
 
 
 def _response(answer, candidates, billed):
     head = {"candidates": candidates, "modelVersion": billed.model, "responseId": answer.id}
-    return head | answer.usage("usageMetadata", lambda _: _usage(billed))
+    return head | answer.reply.fields | answer.usage("usageMetadata", lambda _: _usage(billed))
 
 
 def _usage(billed):

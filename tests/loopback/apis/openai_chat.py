@@ -58,6 +58,8 @@ def _head(answer, kind):
         "created": shared.CREATED,
         "model": answer.billed.model,
         "service_tier": answer.billed.tier or "default",
+        "system_fingerprint": "fp_loopback",
+        **answer.reply.fields,
     }
 
 

@@ -42,6 +42,7 @@ def whole(request, answer):
         "tool_choice": "auto",
         "tools": [],
         **answer.usage("usage", _usage),
+        **answer.reply.fields,
     }
 
 
@@ -90,6 +91,9 @@ def _items(answer):
     for index in range(answer.billed.searches):
         action = {"type": "search", "query": "example"}
         yield item("web_search_call", f"ws_{answer.id}{index}", action=action)
+    for index, kind in enumerate(answer.reply.page_actions):
+        action = {"type": kind, "url": "https://example.com", "pattern": "example"}
+        yield item("web_search_call", f"ws_page_{answer.id}{index}", action=action)
     if answer.words:
         part = {"type": "output_text", "text": answer.text, "annotations": [], "logprobs": []}
         yield item("message", f"msg_{answer.id}", role="assistant", content=[part])

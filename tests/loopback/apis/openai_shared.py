@@ -57,8 +57,12 @@ def stream_choices(request, answer, head, choices):
         payload = {**head, "choices": [choice]}
         if answer.reply.usage == "every_chunk":
             payload["usage"] = usage(answer.billed_after(sent))
+        elif choice.get("finish_reason") and answer.reply.usage == "last_chunk":
+            payload |= answer.usage("usage", usage)
+        elif choice.get("finish_reason") and answer.reply.usage == "x_groq":
+            payload["x_groq"] = {"id": answer.id, **answer.usage("usage", usage)}
         yield sse(payload, is_chunk=is_chunk)
     asked = (request.get("stream_options") or {}).get("include_usage")
-    if asked and answer.reply.usage != "never":
-        yield sse({**head, "choices": [], "usage": usage(answer.billed)})
+    if asked and answer.reply.usage in ("once", "every_chunk"):
+        yield sse({**head, "choices": [], **answer.usage("usage", usage)})
     yield Frame(b"data: [DONE]\n\n")
