@@ -1,9 +1,11 @@
 """One HTTP request to a model, from the cap's verdict on it to the end of its reply."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from weakref import WeakSet
 
 from .._meter.call import Call
 from .._meter.meter import Meter
@@ -18,6 +20,9 @@ from .body import Asked, Body
 
 _SENDING: ContextVar[tuple["Attempt", ...]] = ContextVar("executionkit_attempts", default=())
 
+_lock = threading.Lock()
+_about_to_send: WeakSet[Call] = WeakSet()  # A call is not sending yet while it waits for room.
+
 
 class BilledErrorReply(Exception):
     """The provider answered with an error, of a kind that it bills."""
@@ -30,6 +35,15 @@ class ReplyClosed(Exception):
 def attempts_around() -> list["Attempt"]:
     """Those that this code is serving, as a gateway in the same process or a transport does."""
     return [attempt for attempt in _SENDING.get() if attempt.is_open]
+
+
+def take_turn(call: Call) -> bool:
+    """Whether the call is free to send. If so, it is no longer free for any other request."""
+    with _lock:
+        if call.is_sending or call in _about_to_send:
+            return False
+        _about_to_send.add(call)
+        return True
 
 
 class Attempt:
@@ -67,14 +81,18 @@ class Attempt:
             stray.is_reader_away = lambda: self._is_answered and not self.is_reading
 
     def start(self) -> None:
-        for call in self.calls:
-            with self._starting(call):
-                call.sending(self._request)
+        with self._starting():
+            for call in self.calls:
+                with self._guarding():
+                    call.sending(self._request)
+                    self._unreported.append(call)
 
     async def astart(self) -> None:
-        for call in self.calls:
-            with self._starting(call):
-                await call.asending(self._request)
+        with self._starting():
+            for call in self.calls:
+                with self._guarding():
+                    await call.asending(self._request)
+                    self._unreported.append(call)
 
     @contextmanager
     def sending(self) -> Iterator[None]:
@@ -157,16 +175,17 @@ class Attempt:
             self._cut_short(ReplyClosed())
 
     @contextmanager
-    def _starting(self, call: Call) -> Iterator[None]:
+    def _starting(self) -> Iterator[None]:
         try:
-            with self._guarding():
-                yield
-                self._unreported.append(call)
+            yield
         except BaseException as error:
             self._fail(error, is_billed=False)
             if isinstance(error, BudgetError):
                 raise self._prepare_refusal(error) from error.__cause__
             raise
+        finally:
+            with _lock:
+                _about_to_send.difference_update(self.calls)
 
     @contextmanager
     def _guarding(self) -> Iterator[None]:
