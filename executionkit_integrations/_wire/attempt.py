@@ -1,10 +1,10 @@
 """One HTTP request to a model, from the cap's verdict on it to the end of its reply."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from weakref import WeakSet
 
 from .._meter.call import Call
@@ -30,6 +30,13 @@ class BilledErrorReply(Exception):
 
 class ReplyClosed(Exception):
     """The reply was closed or dropped before its end."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    stray: Call
+    error: BaseException
+    is_billed: bool
 
 
 def attempts_around() -> list["Attempt"]:
@@ -77,6 +84,8 @@ class Attempt:
         self._unreported: list[Call] = []  # Those that have yet to hear how the attempt ended.
         self._body: Body | None = None  # None until the reply comes, or if it cannot be read.
         self._is_answered = False
+        self._may_await = False
+        self._failures: list[_Failure] = []  # Of strays, until they can be settled by awaiting.
         for stray in strays:
             stray.is_reader_away = lambda: self._is_answered and not self.is_reading
 
@@ -93,6 +102,19 @@ class Attempt:
                 with self._guarding():
                     await call.asending(self._request)
                     self._unreported.append(call)
+
+    @asynccontextmanager
+    async def off_the_loop(self) -> AsyncIterator[None]:
+        """A stray that fails in this block is settled at its end, without blocking the loop."""
+        self._may_await = True
+        try:
+            yield
+        finally:
+            self._may_await = False
+            while self._failures:
+                failure = self._failures.pop()
+                with self._guarding():
+                    await failure.stray.afail(failure.error, billed=failure.is_billed)
 
     @contextmanager
     def sending(self) -> Iterator[None]:
@@ -242,7 +264,9 @@ class Attempt:
         return Content([output_text(body.document)])
 
     def _cut_short(self, error: BaseException) -> None:
-        if self._has_last_counts():
+        # An SDK closes a stream that it has read in full, and we cannot tell if we could not read.
+        is_closed_unread = self._body is None and isinstance(error, ReplyClosed | GeneratorExit)
+        if self._has_last_counts() or is_closed_unread:
             self._report_reply()
         self._fail(error, is_billed=True)
 
@@ -264,8 +288,11 @@ class Attempt:
         self._tell(lambda call: call.lost(error) if is_billed else call.rejected())
         self._unreported = []
         for stray in self._strays:
-            with self._guarding():
-                stray.fail(error, billed=is_billed)
+            if self._may_await:
+                self._failures.append(_Failure(stray, error, is_billed))
+            else:
+                with self._guarding():
+                    stray.fail(error, billed=is_billed)
 
     def _tell(self, tell: Callable[[Call], None]) -> None:
         for call in self._unreported:

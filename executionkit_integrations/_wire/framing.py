@@ -38,9 +38,12 @@ def framing_for(content_type: str, first_chunk: bytes, has_vectors: bool) -> Fra
         return Lines()
     if kind == "application/vnd.amazon.eventstream":
         return AwsEvents()
+    start = first_chunk.lstrip()[:1]
+    if start not in (b"{", b"[", b""):
+        raise ValueError("The body is not JSON.")
     if has_vectors:
         return LastFields()
-    return ArrayItems() if first_chunk.lstrip().startswith(b"[") else Document()
+    return ArrayItems() if start == b"[" else Document()
 
 
 class Document:
