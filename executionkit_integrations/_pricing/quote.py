@@ -140,7 +140,7 @@ class Quote:
     def _with_search_units(self, usage: CallUsage) -> CallUsage:
         """Guess a reranker's search units where it has a fee for them and no reply counts them."""
         has_fee = self._price is not None and self._price.has_rate("per_search")
-        if not (self._embedding and has_fee) or usage.searches:
+        if usage.searches or not (self._embedding and has_fee and is_reranker(self._model)):
             return usage
         units = math.ceil(usage.embedding_tokens / _TOKENS_IN_A_SEARCH_UNIT)
         return usage._replace(searches=max(units, 1))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from .fields import part
 from .tokens import Tokenizer as Tokenizer
 from .tokens import count_tokens as count_tokens
 from .tokens import tokenize
@@ -21,6 +22,11 @@ _MEDIA_TYPES = {
     **dict.fromkeys(("audio", "input_audio", "audio_url"), _FILE),
 }
 _GEMINI_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
+_BEDROCK_MEDIA = ("image", "image_url", "document", "video", "audio")
+_TOOL_CALLS = ("tool_use", "tool_call", "function")
+# A tool's arguments and results are the user's own JSON, whose keys say nothing about media.
+_TOOL_DATA = ("args", "arguments", "input", "response", "json")
+_FRAMING = ("type", "index", "id", "cache_control")
 
 _JSON_BYTES_PER_MESSAGE = 32
 _TOKENS_PER_MESSAGE = 4
@@ -30,13 +36,12 @@ _TOKENS_PER_REQUEST = 3
 class Content:
     """The text and media of a request or a reply. It stays in memory, for one call."""
 
-    media: tuple[tuple[int, int], ...] = ()
-    counted_tokens = 0
-    caches_for_an_hour = False
-
     def __init__(self, texts: list[str] | None = None, messages: int = 0) -> None:
         self.texts = texts or []
         self.messages = messages
+        self.media: tuple[tuple[int, int], ...] = ()
+        self.counted_tokens = 0  # Of text that is given as tokens.
+        self.caches_for_an_hour = False
 
     def add(self, value: Any) -> None:
         """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""
@@ -101,28 +106,42 @@ class Content:
 
     def _add_block(self, block: Mapping[Any, Any]) -> None:
         self.note_caching(block)
-        kind = block.get("type")
-        if not isinstance(kind, str):
-            # Bedrock and Gemini name a block by its key.
-            keys = ("image", "image_url", "document", "video", "audio")
-            kind = next((key for key in keys if isinstance(block.get(key), Mapping)), "")
-            kind = "media" if any(block.get(key) for key in _GEMINI_MEDIA) else kind
-        source = block.get("source", block)
-        is_text = isinstance(source, Mapping) and (
-            source.get("type") in ("text", "content") or source.get("source_type") == "text"
-        )
-        if kind in _MEDIA_TYPES and not is_text:
+        kind = _kind_of(block)
+        if kind in _MEDIA_TYPES and not _holds_text(block, kind):
             self.add_media(kind)
-        elif kind in ("tool_use", "tool_call", "function"):
+            return
+        if kind in _TOOL_CALLS:
             self.add_schema(block)
-        else:
-            for key, value in block.items():
-                if key == "images" and isinstance(value, list):  # Ollama's and Cohere's.
-                    self.media += (_IMAGE,) * len(value)
-                elif key not in ("type", "index", "id", "cache_control"):
-                    if not kind:
-                        self.texts.append(str(key))
+            return
+        for key, value in block.items():
+            if key == "images" and isinstance(value, list):  # Ollama's and Cohere's.
+                self.media += (_IMAGE,) * len(value)
+            elif key not in _FRAMING:
+                if not kind:
+                    self.texts.append(str(key))
+                if key in _TOOL_DATA and isinstance(value, Mapping):
+                    self.add_schema(value)
+                else:
                     self.add(value)
+
+
+def _kind_of(block: Mapping[Any, Any]) -> str:
+    """A block's type; "" if it has none. Bedrock and Gemini name their media by its key."""
+    kind = block.get("type")
+    if isinstance(kind, str):
+        return kind
+    if any(block.get(key) for key in _GEMINI_MEDIA):
+        return "media"
+    return next((key for key in _BEDROCK_MEDIA if isinstance(block.get(key), Mapping)), "")
+
+
+def _holds_text(block: Mapping[Any, Any], kind: str) -> bool:
+    """Whether a document is given as plain text, which is billed by its length."""
+    source = block.get("source") or part(block.get(kind), "source") or block
+    if not isinstance(source, Mapping):
+        return False
+    is_typed_so = source.get("type") in ("text", "content") or source.get("source_type") == "text"
+    return is_typed_so or (source is not block and ("text" in source or "content" in source))
 
 
 def _jsonable(value: Any) -> Any:

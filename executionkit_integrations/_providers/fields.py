@@ -1,10 +1,14 @@
 """Reading a provider's data, whether it is wire JSON or an SDK's object, in any letter case."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
+from numbers import Number
 from typing import Any
+
+from .._values.money import LARGEST_AMOUNT
 
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 # A list of counts names each item by one of these fields, as in [{"modality": "AUDIO", ...}].
@@ -62,6 +66,17 @@ def text_at(source: Any, *paths: str) -> str:
     return next((value for value in values if value and isinstance(value, str)), "")
 
 
+def amount(value: Any) -> float | None:
+    """A number, or a text that is one, if it can be a count or a cost."""
+    if value is None or isinstance(value, bool):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and 0 <= number <= LARGEST_AMOUNT else None
+
+
 def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
     """Every number, text and flag in a usage object, by its snake-case path."""
     flat: dict[str, Any] = {}
@@ -71,7 +86,7 @@ def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
         path = prefix + name
         if isinstance(value, Enum):
             flat[path] = value.value
-        elif isinstance(value, int | float | str):
+        elif isinstance(value, Number | str):
             flat[path] = value
         elif isinstance(value, list | tuple):
             flat |= _flatten_items(value, path)

@@ -3,11 +3,12 @@
 Names are matched in any letter case, at the top and inside each of NESTED.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .estimate import Content
-from .fields import fields_of, part, snake_case, text_at
+from .fields import amount, fields_of, part, snake_case, text_at
 
 LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
@@ -70,7 +71,11 @@ def choices(options: Any) -> int:
 
 def lowest_limit(options: Any, responses_api: bool = False) -> int:
     """The lowest output limit that the provider accepts. It must exceed a thinking budget."""
-    budget = max(_counts(options, ("budget_tokens",)), default=0)
+    budgets = _counts(options, ("budget_tokens",))
+    for name, value in _options_in(options):
+        if name == "reasoning":  # OpenRouter calls the budget `reasoning.max_tokens`.
+            budgets += _counts(value, ("max_tokens", "budget_tokens"))
+    budget = max(budgets, default=0)
     return max(budget + 1, _LOWEST_ON_THE_RESPONSES_API if responses_api else 1)
 
 
@@ -102,6 +107,8 @@ def add_prompt(content: Content, body: Any) -> None:
             _add_messages(content, value)
         elif name in _SCHEMAS:
             _add_schema(content, value)
+        elif name == "query" and isinstance(part(body, "documents"), list):
+            content.add([value] * len(body["documents"]))  # A reranker reads it with each one.
         elif name not in _SETTINGS and not isinstance(value, bool | int | float):
             content.add({name: value} if name == "images" else value)
 
@@ -139,7 +146,7 @@ def _options_in(options: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         if value is None:
             continue
         name = snake_case(key)
-        if name not in NESTED:
+        if name not in NESTED or isinstance(value, str | list):
             yield name, value
         elif depth < _DEEPEST:
             yield from _options_in(value, depth + 1)
@@ -147,4 +154,4 @@ def _options_in(options: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
 
 def _counts(options: Any, names: tuple[str, ...]) -> list[int]:
     values = (value for name, value in _options_in(options) if name in names)
-    return [value for value in values if type(value) is int and value > 0]
+    return [math.ceil(count) for count in map(amount, values) if count]

@@ -7,10 +7,10 @@ from typing import Any
 
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
-from .fields import flatten, given_fields, text_at, values_at
+from .fields import amount, flatten, given_fields, text_at, values_at
 from .models import billed_searches
 from .output import output_text, unwrap
-from .shapes import amount, read_counts, unknown_fields
+from .shapes import read_counts, unknown_fields
 from .tokens import count_tokens
 from .usage_shapes import BILLED_REFUSALS
 
@@ -26,7 +26,9 @@ _IDS = ("id", "response_id", "generation_id")
 _TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
 _QUERIES = (
     "candidates.grounding_metadata.web_search_queries",
+    "candidates.grounding_metadata.image_search_queries",
     "grounding_metadata.web_search_queries",
+    "grounding_metadata.image_search_queries",
 )
 _FINISH_REASONS = ("choices.finish_reason", "candidates.finish_reason", "finish_reason")
 # Only Azure sends these, and there the name asked for is a deployment's.
@@ -49,6 +51,8 @@ _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 
 # Items of a Responses reply whose fee is in no count.
 _TOOLS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
+# Bedrock's guardrails and Groq's compound models are billed by counts outside the usage.
+_FEES_ELSEWHERE = ("trace.guardrail", "usage_breakdown.models")
 _FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
 
 _MOST_REMEMBERED = 1000
@@ -86,11 +90,12 @@ def read_reply(
     if not _is_event(body):
         reply = replace(reply, is_running=False)
     usage = reply.usage
+    # A stream's headers are sent before its cost is known, so only here do they count.
+    stated = None if _is_event(body) else amount(_lower_case(headers).get(_COST_HEADER))
+    if stated is not None and (usage is None or usage.stated_cost is None):
+        usage = (usage or CallUsage())._replace(stated_cost=stated)
     if usage is None:
         return reply
-    # A stream's headers are sent before its cost is known, so only here do they count.
-    if usage.stated_cost is None and not _is_event(body):
-        usage = usage._replace(stated_cost=amount(_lower_case(headers).get(_COST_HEADER)))
     if kind == "chat" and not usage.output_tokens and not reply.is_running:
         text = output_text(body).strip()
         if text:
@@ -127,7 +132,8 @@ class ReplyReader:
         self._query_hashes: set[int] = set()
         self._searches = 0
         self._tool_passes: list[Reply] = []
-        self._unknown: tuple[str, ...] = ()
+        self._unknown: set[str] = set()
+        self._unknown_tools: tuple[str, ...] = ()
         self._billed_refusers: set[str] = set()
         self._is_waived_refusal = False
         self._is_finished = False
@@ -160,6 +166,8 @@ class ReplyReader:
         for each in self._tool_passes:
             reply = reply.with_pass(each)
         usage = reply.usage
+        if usage and self._is_running:
+            usage = usage._replace(stated_cost=None)  # It leaves out the rest of the stream.
         if usage and self._kind != "chat":
             usage = _as_embedding(usage)
         return replace(
@@ -168,7 +176,7 @@ class ReplyReader:
             model=self._model,
             id=self._id,
             doubt=reply.doubt or self._doubt,
-            unknown_fields=reply.unknown_fields + self._unknown,
+            unknown_fields=(*reply.unknown_fields, *sorted(self._unknown), *self._unknown_tools),
             is_running=self._is_running,
             is_queued=self._is_queued and usage is None,
             is_unbilled=self._is_waived_refusal and not (usage and usage.output_tokens),
@@ -221,6 +229,7 @@ class ReplyReader:
         for query in (query for path in _QUERIES for query in _values_in(fields, path)):
             if str(query).strip() and len(self._query_hashes) < _MOST_REMEMBERED:
                 self._query_hashes.add(hash(query))
+        self._unknown |= {path for path in _FEES_ELSEWHERE if _values_in(fields, path)}
         if isinstance(fields.get("output"), list) or "tool_usage" in fields:
             self._note_responses_tools(fields)
 
@@ -236,7 +245,7 @@ class ReplyReader:
             self._tool_passes = [replace(image, model=_image_model(response))]
             used.discard("image_generation_call")
         unpriced = tuple(name for name in _TOOLS_WITH_A_FEE if name in used)
-        self._unknown = unpriced + unknown_fields(flatten(tools, "tool_usage."))
+        self._unknown_tools = unpriced + unknown_fields(flatten(tools, "tool_usage."))
 
 
 def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:

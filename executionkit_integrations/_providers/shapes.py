@@ -1,13 +1,12 @@
 """From a provider's usage object to counts that have been checked against each other."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from .._values.money import LARGEST_AMOUNT
 from .._values.usage import CallUsage, Reply
+from .fields import amount as amount
 from .fields import flatten, given_fields, text_at
 from .fields import part as part
 from .models import billed_searches, is_same_model
@@ -49,7 +48,8 @@ def read_counts(
         return Reply(unknown_fields=unknown_fields(flat))
     try:
         counts = {name: _evaluate(formula, flat) for name, formula in shape.counts.items()}
-        counted, adds_up = _reconcile(CallUsage()._replace(**counts), _evaluate(shape.total, flat))
+        total = _evaluate(shape.total, flat)
+        counted, adds_up = _reconcile(CallUsage()._replace(**counts), total, shape)
     except (ValueError, OverflowError):
         return Reply(doubt=_UNREADABLE)
     counted = counted._replace(
@@ -58,7 +58,9 @@ def read_counts(
         stated_cost=_stated_cost(flat),
     )
     unknown = unknown_fields({path: flat[path] for path in flat.keys() - shape.known_paths})
-    if not (counted.input_tokens or counted.output_tokens or counted.searches):
+    if not (
+        counted.input_tokens or counted.output_tokens or counted.searches or counted.stated_cost
+    ):
         return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
     reply = Reply(counted, doubt="" if adds_up else _DO_NOT_ADD_UP, unknown_fields=unknown)
     for each in _passes_left_out(iterations, counted.service_tiers, billed_refusers):
@@ -70,17 +72,6 @@ def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     """The paths of these that hold a count or cost, unless they are known to be harmless."""
     paths = (path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path))
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
-
-
-def amount(value: Any) -> float | None:
-    """A number, or a text that is one, if it can be a count or a cost."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    try:
-        number = float(value)
-    except (ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) and 0 <= number <= LARGEST_AMOUNT else None
 
 
 def grounded_searches(grounding: Any, model: str) -> int:
@@ -106,7 +97,7 @@ def _count(value: Any) -> int:
     return int(number)
 
 
-def _reconcile(usage: CallUsage, total: int) -> tuple[CallUsage, bool]:
+def _reconcile(usage: CallUsage, total: int, shape: Shape) -> tuple[CallUsage, bool]:
     """Put into input and output what a server counts beside them. Says whether all adds up."""
     inputs, outputs = usage.input_tokens, usage.output_tokens
     cached = usage.cache_read_tokens + usage.cache_write_tokens
@@ -118,7 +109,8 @@ def _reconcile(usage: CallUsage, total: int) -> tuple[CallUsage, bool]:
     elif surplus > 0 and inputs:
         # xAI counts reasoning beside the output, and Gemini's OpenAI endpoint only in the total.
         outputs += surplus
-        adds_up = usage.reasoning_tokens in (0, surplus)
+        is_hidden_thinking = shape.total_may_hide_thinking and not usage.reasoning_tokens
+        adds_up = is_hidden_thinking or usage.reasoning_tokens == surplus
     elif surplus > 0:
         inputs = surplus
     if max(usage.cache_read_tokens, usage.cache_write_tokens) > inputs:

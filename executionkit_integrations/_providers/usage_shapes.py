@@ -6,7 +6,7 @@ list goes by its modality or lifetime. `a|b` is the first that is not zero, and 
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 
@@ -18,6 +18,7 @@ class Shape:
         markers: Paths or their first names. An object takes the first shape whose marker it has.
         counts: For each field of `CallUsage`, its path.
         total: Input plus output, against which the counts are checked.
+        total_may_hide_thinking: Whether a larger total means output that has no count of its own.
         harmless: Paths that repeat a count, or that do not change the bill.
     """
 
@@ -25,7 +26,8 @@ class Shape:
     markers: tuple[str, ...]
     counts: Mapping[str, str]
     total: str = "total_tokens"
-    harmless: tuple[str, ...] = field(default=())
+    total_may_hide_thinking: bool = True
+    harmless: tuple[str, ...] = ()
 
     @cached_property
     def known_paths(self) -> frozenset[str]:
@@ -124,6 +126,7 @@ SHAPES = (
             "image_output_tokens": "output_tokens_details.image_tokens",
             "searches": _SEARCHES,
         },
+        total_may_hide_thinking=False,
     ),
     Shape(
         "Cohere, which bills fewer tokens than it uses",
@@ -176,6 +179,7 @@ SHAPES = (
             "cache_read_audio_tokens": "cache_tokens_details.audio.token_count",
         },
         total="total_token_count",
+        total_may_hide_thinking=False,
         harmless=("cache_tokens_details.image.token_count",),
     ),
     Shape(

@@ -1,10 +1,17 @@
 import warnings
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executionkit_integrations import CallUsage, CostWarning, Rates, UnknownModelError
+from executionkit_integrations import (
+    BudgetExceededError,
+    CallUsage,
+    CostWarning,
+    Rates,
+    UnknownModelError,
+)
 from executionkit_integrations._pricing.price import RatePrice
 from executionkit_integrations._providers.shapes import read_usage
 from tests.core.calls import metered, spend, started
@@ -193,3 +200,43 @@ def test_a_pricing_function_prices_calls_and_cannot_make_one_free_in_silence():
 )
 def test_odd_usage_is_read_or_left_to_an_estimate(usage, expected):
     assert read_usage(usage) == expected
+
+
+def test_per_million_prices_that_look_per_token_warn_once():
+    with pytest.warns(CostWarning, match=r"input=0.0000025 .* use Rates\(...\)") as caught:
+        Rates.per_million(input=2.5e-6, output=10e-6)
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("rates", "is_free"),
+    [
+        (Rates(input=0, output=0, cache_read=0, service_tiers={"flex": 0.5}), True),
+        (Rates(input=0, output=0, per_search=0.01), False),
+        (Rates(input=0, output=0, stated_cost=True), False),
+        (Rates(input=0, output=0, long_context={1000: Rates(input=1e-6, output=0)}), False),
+        (lambda model, usage: 0, False),
+    ],
+)
+def test_only_a_model_whose_rates_are_all_zero_passes_a_spent_cap(rates, is_free):
+    with nullcontext() if is_free else pytest.raises(BudgetExceededError):
+        assert started(metered(rates=rates, max_cost=0)).is_open
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_reranker_is_priced_by_its_search_units_or_its_tokens():
+    rates = {
+        "rerank-v3.5": Rates(input=0, output=0, per_search=0.002),
+        "rerank-2": Rates.per_million(input=0.05, output=0),
+    }
+    handler = metered(rates=rates)
+    spend(handler, model="rerank-v3.5", usage=CallUsage(searches=3), embedding=True)
+    spend(handler, model="rerank-2", usage=CallUsage(embedding_tokens=1000), embedding=True)
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.00605, 0)
+
+
+def test_the_embedding_rate_does_not_price_a_reranker():
+    handler = metered(embedding_rate=1e-6)
+    with pytest.warns(CostWarning, match="Reranker 'rerank-2' has no rate"):
+        spend(handler, model="rerank-2", usage=CallUsage(embedding_tokens=50), embedding=True)
+    assert "50 unpriced" in str(handler.tracker)

@@ -149,3 +149,12 @@ def test_a_bad_file_is_named_with_the_cause(load, content, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.toml"):
         load_rates(tmp_path / "absent.toml")
+
+
+def test_the_file_takes_every_rate_and_warns_once_for_a_model(load):
+    names = ("cache_read_audio", "cache_write_12h", "image_input", "router_input")
+    rates = load(MODEL + "".join(f"{name} = 3\n" for name in names))
+    assert rates == {"m": Rates.per_million(input=1, output=2, **dict.fromkeys(names, 3))}
+    with pytest.warns(CostWarning, match="per-token") as given:
+        load(MODEL.replace("= 1", "= 3e-6").replace("= 2", "= 9e-6"))
+    assert len(given) == 1

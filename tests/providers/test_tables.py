@@ -1,0 +1,225 @@
+"""The tables of APIs, options and replies, for providers whose clients the tests do not run."""
+
+import base64
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from executionkit_integrations import CallUsage
+from executionkit_integrations._providers import options
+from executionkit_integrations._providers.apis import find_api
+from executionkit_integrations._providers.estimate import Content
+from executionkit_integrations._providers.models import is_same_model
+from executionkit_integrations._providers.output import output_text
+from executionkit_integrations._providers.replies import ReplyReader, may_matter, read_reply
+
+VERTEX = "/v1/projects/p/locations/l/publishers"
+LONG = "x" * 50_000
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind", "model"),
+    [
+        ("/openai/deployments/prod/chat/completions", {"messages": []}, "chat", "prod"),
+        (f"{VERTEX}/anthropic/models/claude@1:streamRawPredict", {}, "chat", "claude@1"),
+        (
+            f"{VERTEX}/google/models/text-embedding-005:predict",
+            {},
+            "embedding",
+            "text-embedding-005",
+        ),
+        (f"{VERTEX}/google/models/imagen-4:predict", {}, "unpriced", "imagen-4"),
+        ("/v1beta/models/gemini-embedding:batchEmbedContents", {}, "embedding", "gemini-embedding"),
+        ("/model/meta.llama-v1%3A0/invoke", {}, "chat", "meta.llama-v1:0"),
+        ("/model/amazon.titan-embed-text/invoke", {}, "embedding", "amazon.titan-embed-text"),
+        ("/model/cohere.rerank-v3/invoke", {}, "rerank", "cohere.rerank-v3"),
+        (
+            "/hf-inference/models/a/b/pipeline/feature-extraction",
+            {"inputs": ""},
+            "embedding",
+            "a/b",
+        ),
+        ("/v1/agents/completions", {"messages": []}, "chat", ""),
+        ("/v2/rerank", {"model": "rerank-v3.5", "documents": []}, "rerank", "rerank-v3.5"),
+        ("/v1/audio/speech", {"model": "tts-1"}, "unpriced", "tts-1"),
+    ],
+)
+def test_a_path_gives_the_kind_and_the_model(path, body, kind, model):
+    api = find_api(path)
+    assert api.is_request(body)
+    assert (api.kind_of(path, body), api.model(path, body)) == (kind, model)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/v1/messages/count_tokens",
+        "/v1/responses/input_tokens",
+        "/v1beta/models/gemini:countTokens",
+        f"{VERTEX}/anthropic/models/count-tokens:rawPredict",
+        "/model/claude/count-tokens",
+        "/api/show",
+    ],
+)
+def test_free_apis_are_not_listed(path):
+    assert find_api(path) is None
+
+
+def test_a_chat_apps_messages_are_not_a_models():
+    assert not find_api("/rooms/7/messages").is_request({"messages": ["Hello"]})
+
+
+@pytest.mark.parametrize(
+    ("given", "limit", "choices", "lowest"),
+    [
+        ({"parameters": {"max_new_tokens": 70}}, 70, 1, 1),
+        ({"additional_kwargs": {"inferenceConfig": {"maxTokens": 70}}, "max_tokens": 5}, 70, 1, 1),
+        ({"generationConfig": {"maxOutputTokens": "70", "candidateCount": 4}}, 70, 4, 1),
+        ({"options": {"num_predict": -1}}, None, 1, 1),
+        ({"prompt": ["a", "b", "c"], "n": 2}, None, 6, 1),
+        ({"prompt": [11, 12, 13]}, None, 1, 1),
+        (
+            {"additionalModelRequestFields": {"reasoning_config": {"budget_tokens": 2000}}},
+            None,
+            1,
+            2001,
+        ),
+        ({"extra_body": {"reasoning": {"max_tokens": 2000}}}, None, 1, 2001),
+    ],
+)
+def test_options_are_found_under_any_spelling(given, limit, choices, lowest):
+    found = options.output_limit(given), options.choices(given), options.lowest_limit(given)
+    assert found == (limit, choices, lowest)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"generationConfig": {"responseSchema": {"description": LONG}}},
+        {"a_field_of_next_year": {"notes": [LONG]}},
+        {"contents": [{"parts": [{"functionCall": {"args": {"type": "file", "id": LONG}}}]}]},
+        {"messages": [{"content": [{"document": {"source": {"text": LONG}}}]}]},
+        {"input": [list(range(25_000))] * 2},
+        {"query": LONG[:500], "documents": ["a"] * 100},
+    ],
+    ids=["schema", "unknown field", "arguments", "text document", "token ids", "reranker"],
+)
+def test_all_of_a_body_that_is_billed_is_sized(body):
+    content = Content()
+    options.add_prompt(content, body)
+    assert 50_000 <= content.most_tokens() < 50_200
+
+
+@pytest.mark.parametrize(
+    "message",
+    [{"parts": [{"inlineData": {"data": LONG}}]}, {"content": "", "images": [LONG]}],
+)
+def test_media_is_not_sized_by_its_length(message):
+    content = Content()
+    options.add_prompt(content, {"messages": [message]})
+    assert 10_000 <= content.most_tokens() < 21_000
+
+
+@pytest.mark.parametrize(
+    ("asked", "served", "is_same"),
+    [
+        ("claude-3-5-sonnet-latest", "claude-3-5-sonnet-20241022", True),
+        ("us.anthropic.claude-opus-4-5-20251101-v1:0", "claude-opus-4-5-20251101", True),
+        ("anthropic/claude-sonnet-4.5", "anthropic/claude-4.5-sonnet-20250929", True),
+        ("models/gemini-2.0-flash", "gemini-2.0-flash-001", True),
+        ("llama3.2", "llama3.2:latest", True),
+        ("llama3.2:1b", "llama3.2:70b", False),
+        ("gpt-4o", "gpt-4o-mini-2024-07-18", False),
+        ("gpt-4.5", "gpt-5.4", False),
+    ],
+)
+def test_a_model_is_known_under_its_other_names(asked, served, is_same):
+    assert is_same_model(asked, served) == is_same
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "usage"),
+    [
+        ("embedding", {"inputTextTokenCount": 7}, CallUsage(embedding_tokens=7)),
+        ("embedding", {"prompt_eval_count": 7}, CallUsage(embedding_tokens=7)),
+        (
+            "embedding",
+            {"predictions": [{"embeddings": {"statistics": {"token_count": 7}}}] * 2},
+            CallUsage(embedding_tokens=14),
+        ),
+        ("rerank", {"usage": {"total_tokens": 7}}, CallUsage(embedding_tokens=7)),
+        ("rerank", {"meta": {"billed_units": {"search_units": 2}}}, CallUsage(searches=2)),
+    ],
+)
+def test_embeddings_and_rerankers_are_read(kind, body, usage):
+    reply = read_reply(body, kind=kind)
+    assert (reply.usage, reply.doubt, reply.unknown_fields) == (usage, "", ())
+
+
+def test_bedrocks_invoke_model_is_read_from_its_headers_or_its_last_event():
+    headers = {"X-Amzn-Bedrock-Input-Token-Count": "9", "X-Amzn-Bedrock-Output-Token-Count": "4"}
+    assert read_reply({"generation": "Hi"}, headers=headers).usage == CallUsage(9, 4)
+    metrics = {"inputTokenCount": 9, "outputTokenCount": 4, "invocationLatency": 80}
+    event = json.dumps({"generation": "Hi", "amazon-bedrock-invocationMetrics": metrics})
+    wrapped = {"bytes": base64.b64encode(event.encode()).decode()}
+    reply = read_reply(wrapped)
+    assert (reply.usage, reply.unknown_fields, output_text(wrapped)) == (CallUsage(9, 4), (), "Hi")
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"output": [{"type": "file_search_call"}]}, "file_search_call"),
+        ({"tool_usage": {"sandbox": {"minutes": 2}}}, "tool_usage.sandbox.minutes"),
+        ({"trace": {"guardrail": {"actionReason": "No action."}}}, "trace.guardrail"),
+    ],
+)
+def test_a_fee_outside_the_usage_is_named(fields, name):
+    reply = read_reply({"usage": {"input_tokens": 5, "output_tokens": 5}, **fields})
+    assert reply.unknown_fields == (name,)
+
+
+def test_a_streams_counts_are_running_until_its_last():
+    reader = ReplyReader()
+    opening = {"input_tokens": 9, "cache_read_input_tokens": 90, "output_tokens": 1}
+    reader.feed({"type": "message_start", "message": {"id": "m1", "usage": opening}})
+    assert reader.reply().is_running
+    reader.feed({"type": "message_delta", "usage": {"input_tokens": 0, "output_tokens": 30}})
+    reply = reader.reply()
+    assert (reply.usage, reply.id, reply.is_running) == (CallUsage(99, 30, 90), "m1", False)
+
+
+def test_a_declined_attempt_with_no_output_is_billed_in_some_categories():
+    def total_after(category):
+        attempts = [
+            {"type": "message", "model": "big-20260101", "input_tokens": 500, "output_tokens": 0},
+            {"type": "fallback_message", "model": "small", "input_tokens": 400, "output_tokens": 9},
+        ]
+        block = {"type": "fallback", "from": {"model": "big"}, "trigger": {"category": category}}
+        usage = {"input_tokens": 400, "output_tokens": 9, "iterations": attempts}
+        return read_reply({"content": [block], "usage": usage}).total_usage.input_tokens
+
+    assert (total_after("cyber"), total_after("bio")) == (400, 900)
+
+
+def test_a_chunk_of_text_need_not_be_parsed():
+    choice = {"delta": {"content": 'Say "usage": {'}, "finish_reason": None}
+    assert not may_matter(json.dumps({"choices": [choice], "usage": None}).encode())
+    assert may_matter(json.dumps({"choices": [], "usage": {"prompt_tokens": 1}}).encode())
+
+
+NAMES = ["usage", "prompt_tokens", "input_tokens", "iterations", "choices", "message", "type"]
+NAMES += ["output", "tool_usage", "bytes", "cost", "model", "status", "content", "meta", "object"]
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner),
+)
+
+
+@given(JUNK)
+def test_no_reply_breaks_the_reader(body):
+    usage = read_reply(body).total_usage
+    assert usage is None or min(usage[:6]) >= 0
+    assert isinstance(output_text(body), str)
