@@ -274,7 +274,7 @@ def test_a_full_redis_can_be_emptied_by_reset_and_forget(server):
 @pytest.mark.parametrize("by", [(), ("day",), ("model", "step")])
 @pytest.mark.parametrize("depth", [0, 1, None])
 def test_sums_do_not_depend_on_where_pages_end(redis_url, monkeypatch, by, depth):
-    monkeypatch.setattr("executionkit_integrations.stores._redis.sums._ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("executionkit_integrations.stores._redis.listings._ROWS_AT_ONCE", 4)
     random, stores = Random(1), [books_at(redis_url), books_at(None)]
     for call in range(60):
         budget = random.choice(["a", "a/b", "a/b/c", "a/b-c", "a/b0", "a/d", "a/d/e"])
@@ -285,3 +285,22 @@ def test_sums_do_not_depend_on_where_pages_end(redis_url, monkeypatch, by, depth
     for top in ("a", "a/b"):
         paged, whole = (rows(books, top, by=by, depth=depth) for books in stores)
         assert paged == whole != []
+
+
+def test_totals_stand_in_for_sums_only_while_they_cover_the_same_calls(redis_url, monkeypatch):
+    monkeypatch.setattr("executionkit_integrations.stores._redis.listings._BUDGETS_AT_ONCE", 2)
+    books = books_at(redis_url)
+
+    def costs(*days):
+        return {row.budget: row.tally.cost for row in rows(books, "a", *days, by=(), depth=1)}
+
+    settle(books, "brief", "a/b", 1, slot=slot_at("2025-03-09T09:00"), keep_days=5)
+    for user in ("b", "c/deep", "d", "e"):
+        settle(books, user, f"a/{user}", 10)
+    on_one_day = {"a": 40, "a/b": 10, "a/c": 10, "a/d": 10, "a/e": 10}
+    assert costs() == on_one_day | {"a": 41, "a/b": 11}
+    assert costs(NOW.day, NOW.day) == on_one_day
+
+    settle(books, "drops the first day", "a", 2, slot=slot_at("2025-03-20T09:00"))
+    assert balance(books, "a/b") == (11, 0)
+    assert costs() == on_one_day | {"a": 42}

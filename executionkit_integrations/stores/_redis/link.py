@@ -13,14 +13,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import redis
 from redis import exceptions
 
 from ..._values.errors import StoreUnavailableError
-from .._threads import start_daemon
 from .target import MAX_CONNECTIONS, Client, Target, identity_of, make_client, passwords_of
+from .threads import Threads
 
 T = TypeVar("T")
 
@@ -127,6 +127,7 @@ class _Connections:
         self._target = target
         self._timeout = timeout
         self._client: Client | None = None
+        self._threads = Threads()
         self._making_client = threading.RLock()
         self._dropped_at = time.monotonic()
         # Unlike a semaphore, this is safe in a finalizer, which may settle an abandoned stream.
@@ -150,8 +151,7 @@ class _Connections:
             finally:
                 self._permits.put(None)
 
-        if not start_daemon("cost-redis", work):
-            work()
+        self._threads.start(work)
         return outcome.result(_left_until(deadline))
 
     def use_cluster(self) -> None:
@@ -200,7 +200,8 @@ class _Connections:
 
 def _nodes_of(client: Client | None) -> list[redis.Redis]:
     if isinstance(client, redis.RedisCluster):
-        return [node.redis_connection for node in client.get_nodes() if node.redis_connection]
+        nodes = client.get_nodes()  # type: ignore[no-untyped-call]
+        return [node.redis_connection for node in nodes if node.redis_connection]
     return [client] if client else []
 
 
@@ -213,11 +214,12 @@ def _is_cluster_node(client: Client) -> bool:
 def _primaries(client: Client) -> list[redis.Redis]:
     if isinstance(client, redis.RedisCluster):
         client.nodes_manager.initialize()
-        return [client.get_redis_connection(node) for node in client.get_primaries()]
+        nodes = client.get_primaries()  # type: ignore[no-untyped-call]
+        return [client.get_redis_connection(node) for node in nodes]
     return [client]
 
 
-def _scan_page(node: redis.Redis, cursor: int, pattern: str, _: Client) -> tuple[int, list[bytes]]:
+def _scan_page(node: redis.Redis, cursor: int, pattern: str, _: Client) -> Any:
     return node.scan(cursor, match=pattern, count=1000)
 
 

@@ -14,8 +14,8 @@ from ..._values.usage import Tally
 from ..._values.warn import logger
 from .._format import split
 from .link import Link
+from .listings import stored_days, sum_rows
 from .scripts import MEND, OTHER_NAMES, READ, SEAL, STAGE_NAMES, Script, decoded, key_of, run_script
-from .sums import stored_days, sum_rows
 from .target import Client
 
 _ENTRIES_AT_ONCE = 1000
@@ -55,7 +55,8 @@ class Mender:
         request = {"query": "lost", "needs_dated_keys": True}
         while lost := decoded(self._run(READ, [*STAGE_NAMES, *OTHER_NAMES], request)):
             name = min(lost, key=lambda name: list(_OUTCOMES).index(_kind_of(name)))
-            parts = chain(self._contents(name), [{"is_last": True, "lease_ms": _LEASE_MS}])
+            last: dict[str, object] = {"is_last": True, "lease_ms": _LEASE_MS}
+            parts = chain(self._contents(name), [last])
             if all(self._run(MEND, [name], {"name": name, **part}) for part in parts):
                 warn_of_loss(self._link, self._root, name, _OUTCOMES[_kind_of(name)])
 

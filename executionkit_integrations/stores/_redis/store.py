@@ -13,6 +13,7 @@ from .._contract import Access, Outcome
 from .._format import decode_hold, decode_label
 from .._types import Account, Balance, Grouping, Hold, Label, Row
 from .link import Link
+from .listings import budget_fields, period_that_sums, read_totals, stored_days, sum_rows
 from .mending import Mender, warn_of_loss
 from .replies import read_balance, read_lapsed_hold
 from .requests import ApplyRequest, balance_names, dropping
@@ -27,10 +28,9 @@ from .scripts import (
     key_of,
     run_script,
 )
-from .sums import stored_days, sum_rows
 from .target import Target, from_client, from_url
 
-_PAGE = 1000
+_HOLDS_AT_ONCE = 1000
 
 
 def open_redis(source: object, timeout: float, access: Access) -> "RedisStore":
@@ -99,7 +99,9 @@ class RedisStore:
         cursor = None
         while cursor != b"0":
             start = cursor.decode() if cursor else "0"
-            cursor, page = self._query(root, "lapsed", STAGE_NAMES, cursor=start, count=_PAGE)
+            cursor, page = self._query(
+                root, "lapsed", STAGE_NAMES, cursor=start, count=_HOLDS_AT_ONCE
+            )
             for record, shares in page:
                 hold = read_lapsed_hold(root, record, shares)
                 by_id[hold.id] = hold
@@ -118,11 +120,15 @@ class RedisStore:
     ) -> Iterator[Row]:
         run = partial(self._run, root)
         days = [day for day in stored_days(run) if first_day <= day <= last_day]
+        if depth != 0 and not by and hour is None:
+            period = period_that_sums(run, budget, days)
+            if period:
+                return read_totals(run, budget, period, depth)
         return sum_rows(run, budget, days, hour=hour, by=by, depth=depth)
 
     def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
-        yield from self._budgets_between(root, f"[{top}", f"[{top}")
-        yield from self._budgets_between(root, f"[{top}/", f"({top}0")  # "0" follows "/".
+        for key, label in budget_fields(partial(self._run, root), top, "labels"):
+            yield key, decode_label(label)
 
     def roots(self) -> list[str]:
         # A root that has lost its format key is still found by its totals.
@@ -132,17 +138,6 @@ class RedisStore:
 
     def close(self) -> None:
         self._link.close()
-
-    def _budgets_between(
-        self, root: str, start: str, stop: str
-    ) -> Iterator[tuple[str, Label | None]]:
-        while True:
-            names = ["budgets", "labels"]
-            keys, labels = self._query(root, "budgets", names, start=start, stop=stop, count=_PAGE)
-            yield from zip(decoded(keys), map(decode_label, labels), strict=True)
-            if len(keys) < _PAGE:
-                return
-            start = f"({keys[-1].decode()}"
 
     def _check_writable(self) -> None:
         if self._is_read_only:

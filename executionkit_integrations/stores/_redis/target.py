@@ -4,9 +4,8 @@ A client cannot be pickled, and its timeouts and retries are not ours to change.
 connects, and make our own client from the notes. Only this file looks inside redis-py's clients.
 """
 
-from collections.abc import Callable
 from inspect import signature
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import parse_qsl, urlsplit
 
 import redis
@@ -209,8 +208,8 @@ def _sentinel_client(target: Target, timeout: float) -> redis.Redis:
         target["connection_class"], target["connection_class"]
     )
     service, _ = target["nodes"][0]
-    make_pool = cast(Callable[..., redis.ConnectionPool], redis.SentinelConnectionPool)
-    return redis.Redis(connection_pool=make_pool(service, manager, **options))
+    pool = redis.SentinelConnectionPool(service, manager, **options)  # type: ignore[no-untyped-call]
+    return redis.Redis(connection_pool=pool)
 
 
 def _cluster_client(target: Target, timeout: float) -> redis.RedisCluster:
@@ -219,7 +218,7 @@ def _cluster_client(target: Target, timeout: float) -> redis.RedisCluster:
     options.pop("db", None)
     return redis.RedisCluster(
         url=_url_of(first),  # Only with a URL does redis-py 5 use `connection_class`.
-        startup_nodes=[ClusterNode(host, port) for host, port in others],
+        startup_nodes=[ClusterNode(host, port) for host, port in others],  # type: ignore[no-untyped-call]
         require_full_coverage=False,  # A root needs only its own slot.
         retry=Retry(NoBackoff(), 0),
         **target["cluster"],

@@ -42,10 +42,10 @@ function queries.lapsed()
   return {cursor, holds}
 end
 
--- One page of budgets' keys, and their labels.
+-- One page of budgets' keys, and their fields in one hash.
 function queries.budgets()
-  local budgets = call('ZRANGEBYLEX', BUDGETS, request.start, request.stop, 'LIMIT', 0, request.count)
-  return {budgets, budgets[1] and call('HMGET', LABELS, unpack(budgets)) or {}}
+  local page = call('ZRANGEBYLEX', BUDGETS, request.start, request.stop, 'LIMIT', 0, request.count)
+  return {page, page[1] and call('HMGET', key(request.hash), unpack(page)) or {}}
 end
 
 return {'ok', queries[request.query]()}

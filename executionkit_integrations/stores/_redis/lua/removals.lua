@@ -24,32 +24,44 @@ end
 -- The range of the entries that start with a budget's key and a space. "!" follows " ".
 local function entries_of(budget) return '[' .. budget .. ' ', '(' .. budget .. '!' end
 
-local function subtract(period, budget, tally)
-  local negative = {}
-  for i, number in ipairs(tally) do negative[i] = -number end
-  add_to_field(key('totals:' .. period), budget, negative, true)
+-- What has been taken out of rows, by period and budget. A month's reset takes out many days in a
+-- row, and each total is then written once.
+local taken_out = {}
+
+local function note_taken_out(period, budget, packed)
+  taken_out[period] = taken_out[period] or {}
+  taken_out[period][budget] = add_tally(taken_out[period][budget] or no_tally(), packed)
+end
+
+local function subtract_taken_out()
+  for period, tallies in pairs(taken_out) do
+    for budget, tally in pairs(tallies) do
+      for i, number in ipairs(tally) do tally[i] = -number end
+      add_to_field(key('totals:' .. period), budget, tally, true)
+    end
+    taken_out[period] = nil
+  end
 end
 
 function changes.take_out_rows(change)
   local rows, index = key('rows:' .. change.day), key('index:' .. change.day)
   if call('EXISTS', index) == 0 then return end
+  local has_totals, removed = {}, {}
+  for _, period in ipairs(stored_periods('totals')) do has_totals[period] = true end
   for _, budget in ipairs(change.budgets) do
-    local by_hour = {}
     for _, row in ipairs(call('ZRANGEBYLEX', index, entries_of(budget))) do
-      local hour = tonumber(string.match(row, ' (%S+)'))
-      if hour == (change.hour or hour) then
-        by_hour[hour] = add_tally(by_hour[hour] or no_tally(), call('HGET', rows, row) or ZERO)
-        call('HDEL', rows, row)
-        call('ZREM', index, row)
-      end
-    end
-    for hour, tally in pairs(by_hour) do
-      for _, period in ipairs(change.periods) do subtract(period, budget, tally) end
-      if hour ~= 0 and call('ZSCORE', EXPIRY, key('totals:H' .. hour)) then
-        subtract('H' .. hour, budget, tally)
+      local hour = string.match(row, ' (%S+)')
+      if not change.hour or tonumber(hour) == change.hour then
+        local packed = call('HGET', rows, row) or ZERO
+        for _, period in ipairs({'H' .. hour, unpack(change.periods)}) do
+          if has_totals[period] then note_taken_out(period, budget, packed) end
+        end
+        removed[#removed + 1] = row
       end
     end
   end
+  call_in_parts('HDEL', rows, removed)
+  call_in_parts('ZREM', index, removed)
 end
 
 function changes.clear_totals(change)
@@ -63,11 +75,14 @@ end
 function changes.delete_rows(change)
   for _, day in ipairs(stored_ids('rows')) do
     local rows, index = key('rows:' .. day), key('index:' .. day)
+    local removed = {}
     for _, budget in ipairs(change.budgets) do
-      local names = call('ZRANGEBYLEX', index, entries_of(budget))
-      call_in_parts('HDEL', rows, names)
-      call_in_parts('ZREM', index, names)
+      for _, row in ipairs(call('ZRANGEBYLEX', index, entries_of(budget))) do
+        removed[#removed + 1] = row
+      end
     end
+    call_in_parts('HDEL', rows, removed)
+    call_in_parts('ZREM', index, removed)
   end
 end
 

@@ -1,7 +1,7 @@
 -- Sums one page of rows. Request: `days`; the range of rows' names, `start` and `stop`; `count`,
 -- the most rows to read of one day; `by`; and perhaps `hour` and `most_slashes` in a budget's key.
--- Returns the groups' names as "day budget model step", their tallies, and the last row's name if
--- there may be more.
+-- Returns the groups' names as "day budget model step", their tallies, the last row's name if there
+-- may be more, and at the same moment the `total`, a key's name and a field, if one was asked for.
 
 -- The page ends at the same name on every day, so that a budget's days are summed together.
 local stop, last_name = request.stop, false
@@ -50,4 +50,5 @@ for _, day in ipairs(request.days) do
   if by.day then finish_sums(day) end
 end
 finish_sums('')
-return {'ok', {table.concat(names, '\n'), table.concat(tallies), last_name}}
+local total = request.total and call('HGET', key(request.total[1]), request.total[2])
+return {'ok', {table.concat(names, '\n'), table.concat(tallies), last_name, total or false}}
