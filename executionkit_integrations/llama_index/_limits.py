@@ -1,32 +1,48 @@
-"""The two changes that we make to what is sent: a lower limit, and usage for a stream."""
+"""The two changes that we make to what is sent: a lower output limit, and usage for a stream."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from ._internals.models import family_of, sent_options
+from .._providers.options import LIMITS, lowest_limit, output_limit
+from ._internals.models import family_of, is_known_provider, sent_options
 
-OPENAI_LIMITS = ("max_completion_tokens", "max_tokens")
+
+def can_lower(model: object, kwargs: Mapping[str, Any]) -> bool:
+    """A class may ignore a call's limit, and a model's own options may replace it."""
+    if not is_known_provider(model):
+        return False
+    lowered = {**kwargs, **lowering(model, kwargs, 1)}
+    return output_limit(sent_options(model, lowered)) == 1
 
 
-def set_limit(model: Any, kwargs: dict[str, Any], limit: int) -> None:
-    """`kwargs` belongs to this one call, but what it holds may be the user's."""
+def lowest(model: object, options: Mapping[str, Any]) -> int:
+    return lowest_limit(options, responses_api=family_of(model) == "OpenAIResponses")
+
+
+def lowering(model: object, kwargs: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    """The keyword arguments that give one call this limit. Nothing of the user's is changed."""
     match family_of(model):
         case "OpenAI":
-            # A plain `max_tokens` would lose to the model's own; `extra_body` beats both.
-            extra = kwargs.get("extra_body") or {}
-            options = {**sent_options(model, kwargs), **extra}
-            if not any(options.get(name) for name in OPENAI_LIMITS):
-                options = sent_options(model, kwargs | {"max_tokens": limit})
-            lowered = {name: limit for name in OPENAI_LIMITS if options.get(name)}
-            kwargs["extra_body"] = {**extra, **lowered}
+            # A plain `max_tokens` would lose to the model's own, but `extra_body` beats both.
+            options = sent_options(model, kwargs)
+            if output_limit(options) is None:
+                # The class knows which name for the limit its model takes.
+                options = sent_options(model, {**kwargs, "max_tokens": limit})
+            limits = {name: limit for name in LIMITS if options.get(name)}
+            return {"extra_body": {**(kwargs.get("extra_body") or {}), **limits}}
         case "OpenAIResponses":
-            kwargs["max_output_tokens"] = limit
+            return {"max_output_tokens": limit}
         case "GoogleGenAI":
             config = kwargs.get("generation_config", {})
-            kwargs["generation_config"] = {**config, "max_output_tokens": limit}
+            return {"generation_config": {**config, "max_output_tokens": limit}}
+        case "BedrockConverse":
+            config = dict(sent_options(model, kwargs).get("inferenceConfig") or {})
+            config.pop("maxTokens", None)  # The class would add it to `max_tokens`.
+            return {"max_tokens": limit, "inferenceConfig": config}
         case _:
-            kwargs["max_tokens"] = limit
+            return {"max_tokens": limit}
 
 
-def ask_for_stream_usage(model: Any, kwargs: dict[str, Any]) -> None:
+def ask_for_stream_usage(model: object, kwargs: dict[str, Any]) -> None:
     if family_of(model) == "OpenAI":
         kwargs["stream_options"] = {"include_usage": True, **(kwargs.get("stream_options") or {})}

@@ -9,7 +9,7 @@ from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 from .._meter.block import Block
 from .._values.errors import BudgetError
 from . import _spans
-from ._internals.frames import ended_a_run_unawaited
+from ._internals.frames import ended_a_run_unawaited, was_caught_by_the_user
 from ._scope import BLOCK
 from ._spans import Span
 
@@ -41,15 +41,15 @@ def leave(span: Span, result: object, error: BaseException | None) -> None:
     """A span with a refusal inside has returned `result`, or else raised `error`."""
     assert span.refusal
     refusal, innermost = span.refusal
-    span.refusal = None  # Its traceback refers to this span.
+    span.refusal = None  # The error's traceback refers to this span, which would be a cycle.
     if isinstance(result, StreamingAgentChatResponse):
-        return  # The thread that reads ahead was refused, and the caller will be on reading.
+        return  # The engine's thread was refused, and the caller gets the error on reading.
     if isinstance(error, BudgetError):
-        refusal = error  # Of several in parallel, the one that travels on.
+        refusal = error  # Of several parallel refusals, only this one travels on.
     parent = span.parent
     if parent and parent.id in _spans.open_spans:
         parent.refusal = refusal, innermost
-    # A run's events end as soon as a step fails, and its error reaches only one who awaits it.
+    # When a step fails, a workflow's events just end. Only a caller who awaits it gets the error.
     run = next((each for each in (span, parent) if each and each.kind == "workflow"), None)
     ends_a_run = run is not None and error is refusal
     outermost = run if run and ends_a_run else span
@@ -62,7 +62,15 @@ def leave(span: Span, result: object, error: BaseException | None) -> None:
             block.swallowed = None
 
 
+def forget_those_with_a_fallback(span: Span | None) -> None:
+    """A call is let through here, so the user's code has dealt with the refusals that it caught."""
+    for each in _spans.outwards(span):
+        if each.refusal and was_caught_by_the_user(each.refusal[0]):
+            each.refusal = None
+
+
 def forget_if_awaited(block: Block | None) -> None:
+    """A workflow's error that has reached the caller is not raised again."""
     error = block and block.swallowed
     if block and error and vars(error).get(_ENDED_A_RUN) and not ended_a_run_unawaited(error):
         block.swallowed = None

@@ -37,9 +37,9 @@ def make_handler(tracker=None, **options):
     return LlamaIndexCostHandler(tracker, **rates | options)
 
 
-def room_for(tokens):
+def room_for(tokens, **options):
     """With free input, a strict budget is a number of output tokens."""
-    options = {"input_rate": 0, "output_rate": 0.001, "stop": "before_limit"}
+    options |= {"input_rate": 0, "output_rate": 0.001, "stop": "before_limit"}
     return make_handler(max_cost=tokens / 1000, **options)
 
 

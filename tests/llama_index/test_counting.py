@@ -6,6 +6,7 @@ import json
 
 import pytest
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent
+from llama_index.core.callbacks import CallbackManager, LlamaDebugHandler
 from llama_index.core.llms import ChatMessage, CompletionResponse, ImageBlock, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
 from llama_index.core.tools import QueryEngineTool
@@ -64,8 +65,17 @@ def bridged(provider, **options):
 
 
 @pytest.mark.parametrize("method", ["chat", "achat", "stream_chat", "stream_complete"])
-async def test_a_langchain_model_is_estimated_once(method, provider):
-    with make_handler() as handler, pytest.warns(CostWarning, match="LangChainCostHandler"):  # noqa: PT031
+async def test_a_langchain_model_is_exact(method, provider):
+    with make_handler() as handler:
+        await call(bridged(provider), method)
+        await until(lambda: not handler.tracker.reserved)
+    assert_exact(handler, provider, calls=1)
+
+
+@pytest.mark.parametrize("method", ["chat", "achat", "stream_chat", "stream_complete"])
+async def test_an_unwatched_langchain_model_is_estimated_once(method, provider):
+    handler = make_handler(watch="off")
+    with handler, pytest.warns(CostWarning, match="LangChainCostHandler"):  # noqa: PT031
         await call(bridged(provider), method)
         await until(lambda: not handler.tracker.reserved)
     assert handler.tracker.usage.llm_calls == len(provider.requests) == 1
@@ -82,7 +92,7 @@ async def test_a_langchain_model_under_both_frameworks_handlers_is_exact(method,
     assert_exact(handler, provider, calls=2)
 
 
-def test_a_gemini_stream_whose_last_chunk_is_dropped_is_an_estimate(provider):
+def test_an_unwatched_gemini_stream_whose_last_chunk_is_dropped_is_an_estimate(provider):
     text = {"content": {"role": "model", "parts": [{"text": "Hi"}]}}
     chunks = [
         {"candidates": [candidate], "usageMetadata": {"promptTokenCount": 100, **output}}
@@ -90,7 +100,10 @@ def test_a_gemini_stream_whose_last_chunk_is_dropped_is_an_estimate(provider):
     ]
     body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
     provider.replay(body, "text/event-stream")
-    with make_handler() as handler, pytest.warns(CostWarning, match="dropped the last chunk"):
+    with (
+        make_handler(watch="off") as handler,
+        pytest.warns(CostWarning, match="dropped the last chunk"),
+    ):
         list(models.gemini(provider).stream_complete("Hello"))
     assert handler.tracker.usage.input_tokens == 100
     assert handler.tracker.estimated_part == handler.tracker.total_cost
@@ -128,6 +141,62 @@ async def test_an_async_method_that_runs_the_sync_one_in_a_thread_counts_once():
     handler = make_handler(max_cost=2 * CALL, max_wait=5)
     await handler.attach(Threaded()).acomplete("Hello")
     assert (handler.tracker.total_cost, handler.tracker.reserved) == (CALL, 0)
+
+
+async def test_an_async_method_that_runs_the_sync_one_in_an_executor_counts_once():
+    class Threaded(Local):
+        @llm_completion_callback()
+        async def acomplete(self, prompt, formatted=False, **kwargs):
+            return await asyncio.get_running_loop().run_in_executor(None, self.complete, prompt)
+
+    handler = make_handler(max_cost=1, max_wait=5)
+    llm = handler.attach(Threaded())
+    await asyncio.gather(*(llm.acomplete(prompt) for prompt in ["Hello"] * 5 + ["a", "b"]))
+    assert (handler.tracker.total_cost, handler.tracker.reserved) == (7 * CALL, 0)
+
+
+@pytest.mark.parametrize("watch", ["calls", "off"])
+@pytest.mark.parametrize("method", ["chat", "achat", "stream_chat"])
+@pytest.mark.parametrize("make", [models.cohere, models.mistral])
+async def test_coheres_and_mistrals_counts_are_read(make, method, watch, provider):
+    provider.reply = Reply(usage="last_chunk", **REPLY)
+    with make_handler(watch=watch) as handler:
+        await call(make(provider), method)
+    assert_exact(handler, provider, calls=1)
+
+
+async def test_bedrocks_thread_is_watched_for_the_call_that_started_it(provider):
+    # Only the watcher sees this header, so each handler's cost shows that it saw the request.
+    provider.reply = Reply(headers={"x-amzn-bedrock-service-tier": "flex"}, **REPLY)
+    tiers = []
+
+    def price(model, usage):
+        tiers.append(usage.service_tiers)
+        return 1
+
+    llm = models.bedrock(provider)
+    handlers = [make_handler(input_rate=None, output_rate=None, rates=price) for _ in range(3)]
+
+    async def ask(handler):
+        with handler:
+            await call(llm, "astream_chat")
+
+    await asyncio.gather(*map(ask, handlers))
+    assert tiers.count(("flex",)) == 3
+    assert [handler.tracker.total_cost for handler in handlers] == [1, 1, 1]
+
+
+def test_a_record_names_its_event_and_its_reply(llm):
+    handler, records, debug = (
+        make_handler(watch="off"),
+        [],
+        LlamaDebugHandler(print_trace_on_end=False),
+    )
+    llm.callback_manager = CallbackManager([debug])
+    handler.tracker.subscribe(records.append)
+    reply = handler.attach(llm).complete("Hello")
+    [(start, _)] = debug.get_llm_inputs_outputs()
+    assert [(each.run_id, each.response_id) for each in records] == [(start.id_, reply.raw.id)]
 
 
 @pytest.mark.parametrize("make", [models.openai_chat, models.openai_responses, models.bedrock])

@@ -1,6 +1,7 @@
 """Embeddings count and are capped."""
 
 import asyncio
+from functools import lru_cache
 
 import pytest
 from llama_index.core import Document, MockEmbedding
@@ -165,3 +166,65 @@ def test_before_limit_refuses_embeddings_with_no_rate(provider, model):
     ):
         model.get_text_embedding("Paris")
     assert provider.requests == []
+
+
+def cached_class(decorate):
+    """An embedding class whose method for a text has a cache, and the texts that it has sent."""
+    sent = []
+
+    @lru_cache
+    def embed(*arguments):
+        sent.append(arguments[-1])
+        return [0.5]
+
+    class Cached(MockEmbedding):
+        __hash__ = object.__hash__
+        _get_text_embedding = decorate(embed)
+
+        def _get_query_embedding(self, query):
+            return self._get_text_embedding(query)
+
+    return Cached, sent
+
+
+@pytest.mark.parametrize("decorate", [lambda method: method, staticmethod, classmethod])
+def test_a_request_method_with_its_own_cache_is_charged_only_for_misses(decorate):
+    cls, sent = cached_class(decorate)
+    model = cls(embed_dim=1)
+    model.get_text_embedding("Warm")
+    with make_handler(tokenizer=str.split) as handler, pytest.warns(CostWarning):  # noqa: PT031
+        model.get_text_embedding_batch(["Warm", "Two words", "Two words"])
+        model.get_query_embedding("Two words")
+        assert cls._get_text_embedding.cache_info().hits == 3
+        cls._get_text_embedding.cache_clear()
+        model.get_text_embedding("Two words")
+    assert sent == ["Warm", "Two words", "Two words"]
+    assert (handler.tracker.usage.embedding_tokens, handler.tracker.reserved) == (4, 0)
+
+
+@pytest.mark.parametrize("decorate", [staticmethod, classmethod])
+async def test_a_request_method_that_needs_no_model_is_capped_and_works_on_its_class(decorate):
+    async def aembed(*arguments):
+        return [len(arguments[-1])]
+
+    class Shared(MockEmbedding):
+        _get_text_embedding = decorate(lambda *arguments: [len(arguments[-1])])
+        _aget_text_embedding = decorate(aembed)
+
+    model = make_handler(max_cost=0).attach(Shared(embed_dim=1))
+    for embed in (model.get_text_embedding, model.aget_text_embedding):
+        with pytest.raises(BudgetExceededError):
+            await finish(embed("Hello"))
+    assert Shared._get_text_embedding("Hello") == await Shared._aget_text_embedding("Hello") == [5]
+
+
+async def test_an_async_method_that_runs_the_sync_one_in_an_executor_counts_once():
+    class Threaded(MockEmbedding):
+        async def _aget_text_embedding(self, text):
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(None, self._get_text_embedding, text)
+
+    handler = make_handler(tokenizer=str.split, max_cost=1)
+    with pytest.warns(CostWarning):
+        await handler.attach(Threaded(embed_dim=1)).aget_text_embedding_batch(TEXTS)
+    assert (handler.tracker.usage.embedding_tokens, handler.tracker.reserved) == (75, 0)

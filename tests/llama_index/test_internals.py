@@ -18,7 +18,7 @@ from llama_index.core.instrumentation.span import active_span_id
 from llama_index.llms.openai_like import OpenAILike
 
 from executionkit_integrations.llama_index import _runs, _spans
-from executionkit_integrations.llama_index._internals import embeddings, frames, gate
+from executionkit_integrations.llama_index._internals import clients, embeddings, frames, gate
 from executionkit_integrations.llama_index._internals import models as classes
 from tests.llama_index.helpers import MESSAGES, PROMPT, City, Local, call, finish, make_handler
 from tests.loopback import llama_index_models as models
@@ -82,7 +82,7 @@ def test_each_class_is_known_and_shows_what_it_will_send(make, family, limit, pr
     llm = make(provider, **{limit: 77})
     assert classes.family_of(llm) == family
     assert 77 in classes.sent_options(llm, {}).values()
-    for paths in classes.EVENTLESS_METHODS.get(family, ()):
+    for paths in clients.STRUCTURED_METHODS.get(family, ()):
         assert all(callable(attrgetter(path)(llm)) for path in paths)
 
 
@@ -94,7 +94,7 @@ async def test_these_structured_calls_still_fire_no_event(make, provider):
 
 
 def test_embedding_models_have_the_methods_that_are_wrapped(provider):
-    for name in embeddings.EMBEDDING_REQUESTS:
+    for name in embeddings.REQUEST_METHODS:
         assert callable(getattr(MultiModalEmbedding, name))
         assert inspect.iscoroutinefunction(getattr(MultiModalEmbedding, f"_a{name[1:]}"))
     model = models.openai_embeddings(provider)
@@ -145,7 +145,7 @@ def test_hooks_are_installed_once():
 async def test_nothing_is_kept_of_finished_calls_models_and_handlers():
     def kept():
         gc.collect()
-        tables = (_runs._open, _runs.streams_by_span, _spans.open_spans, _spans.makers.by_frame)
+        tables = (_runs.open_runs, _runs.runs_by_span, _spans.open_spans, _spans.makers.by_frame)
         return {key for table in (*tables, gate._attached) for key in table}
 
     before = kept()

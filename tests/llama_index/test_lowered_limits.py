@@ -152,3 +152,53 @@ def test_openais_functions_count_towards_the_worst_case(provider, llm):
     ):
         llm.chat(MESSAGES, functions=functions)
     assert provider.requests == []
+
+
+SENT_LIMITS = {
+    "Cohere, which never sends its own": (models.cohere, {"max_tokens": 10}),
+    "Mistral": (models.mistral, {"max_tokens": 10, "additional_kwargs": {"max_tokens": 4000}}),
+    "Bedrock": (
+        models.bedrock,
+        {"max_tokens": 10, "additional_kwargs": {"inferenceConfig": {"maxTokens": 4000}}},
+    ),
+}
+
+
+@pytest.mark.parametrize("watch", ["calls", "off"])
+@pytest.mark.parametrize("name", SENT_LIMITS)
+def test_the_limit_that_is_really_sent_is_the_one_lowered(name, watch, provider):
+    make, options = SENT_LIMITS[name]
+    provider.reply = LONG
+    with room_for(50, watch=watch) as handler:
+        make(provider, **options).chat(MESSAGES)
+    assert provider.bill.output_tokens == handler.tracker.usage.output_tokens == 50
+
+
+def test_bedrocks_two_limits_add_up(provider):
+    provider.reply = LONG
+    extra = {"inferenceConfig": {"maxTokens": 30, "topP": 0.5}}
+    with room_for(50, watch="off"):
+        models.bedrock(provider, max_tokens=30, additional_kwargs=extra).chat(MESSAGES)
+    assert provider.bill.output_tokens == 50
+    assert provider.requests[0]["inferenceConfig"]["topP"] == extra["inferenceConfig"]["topP"]
+
+
+THINKING = {"type": "enabled", "budget_tokens": 2000}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"thinking": THINKING},
+        {"additional_kwargs": {"thinking": THINKING}},
+        {"additional_kwargs": {"additionalModelRequestFields": {"thinking": THINKING}}},
+        {"additional_kwargs": {"additionalModelRequestFields": {"reasoning_config": THINKING}}},
+    ],
+)
+def test_bedrocks_limit_stays_above_its_thinking_budget(options, provider):
+    llm = models.bedrock(provider, max_tokens=4000, **options)
+    with room_for(2000), pytest.raises(BudgetExceededError):
+        llm.chat(MESSAGES)
+    with room_for(2001):
+        llm.chat(MESSAGES)
+    assert [request.limit for request in provider.requests] == [2001]

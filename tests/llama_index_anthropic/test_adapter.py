@@ -11,7 +11,7 @@ from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.llms.callbacks import llm_completion_callback
 
 from executionkit_integrations import BudgetExceededError, CostWarning
-from executionkit_integrations.llama_index._internals import models as classes
+from executionkit_integrations.llama_index._internals import clients
 from tests.llama_index.helpers import (
     CALL,
     LONG_TOOL_CALL,
@@ -182,5 +182,5 @@ def test_a_copy_stays_attached(provider, llm):
 
 
 def test_the_clients_have_the_methods_that_are_wrapped(llm):
-    for path in (*classes.ANTHROPIC_STREAMS, *classes.EVENTLESS_METHODS["Anthropic"][0]):
+    for path in (*clients.ANTHROPIC_STREAMS, *clients.STRUCTURED_METHODS["Anthropic"][0]):
         assert callable(attrgetter(path)(llm))

@@ -1,35 +1,34 @@
-"""Wraps a method of a class or of one client, once."""
+"""Wraps a method of a class, a module or one client, once."""
 
 import threading
 from collections.abc import Callable
-from functools import reduce, wraps
+from functools import wraps
 from typing import Any
 
+Function = Callable[..., Any]
+
 _MARK = "_executionkit_wrapper"
-_wrapping = threading.RLock()
+lock = threading.RLock()
 
 
 def owner_of(cls: type, name: str) -> type | None:
+    """The class that defines an attribute."""
     return next((base for base in cls.__mro__ if name in vars(base)), None)
 
 
-def wrap_method(cls: type, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-    """Wrap a method once, in the class that defines it. The wrapper gets the raw attribute."""
-    with _wrapping:
-        owner = owner_of(cls, name)
-        if owner and not hasattr(original := vars(owner)[name], _MARK):
-            setattr(owner, name, _marked(wrapper_for(original), original))
-
-
-def wrap_client(root: object, path: str, wrapper_for: Callable[[Any], Any]) -> None:
-    """Wrap a method once, on this one client object, if it has it."""
+def wrap(root: object, path: str, wrapper_for: Callable[[Function], Function]) -> bool:
+    """Wrap the function at a dotted path. Returns whether there is one."""
     *parents, name = path.split(".")
-    owner = reduce(lambda found, parent: getattr(found, parent, None), parents, root)
-    with _wrapping:
-        if (original := getattr(owner, name, None)) and _MARK not in dir(original):
-            setattr(owner, name, _marked(wrapper_for(original), original))
-
-
-def _marked(wrapper: Any, original: Any) -> Any:
-    setattr(wraps(original)(wrapper), _MARK, True)
-    return wrapper
+    owner = root
+    for parent in parents:
+        owner = getattr(owner, parent, None)
+    with lock:
+        original = getattr(owner, name, None)
+        if not callable(original):
+            return False
+        # `dir`, because a mock claims to have every attribute.
+        if _MARK not in dir(original):
+            wrapper = wraps(original)(wrapper_for(original))
+            setattr(wrapper, _MARK, True)
+            setattr(owner, name, wrapper)
+    return True

@@ -1,0 +1,54 @@
+"""Tells the watcher whose request is being sent."""
+
+from .._wire import Claim, add_finder, install
+from . import _refusals, _runs, _spans
+from ._scope import Scope, callbacks_of
+
+__all__ = ["install"]
+
+
+def _find_claim() -> Claim | None:
+    run = _runs.owner()
+    if run and run.call:
+        return Claim(
+            run.call.meters,
+            run.call,
+            run.call.request.step,
+            is_wrapper=run.family == "LangChainLLM",
+            note_refusal=_refusals.noted,
+            note_watched=_note_watched,
+        )
+    scope = _scope_of_stray_request()
+    if scope is None:
+        return None
+    return Claim(
+        scope.meters(),
+        step=scope.step,
+        is_model_call=_is_in_a_models_own_code(),
+        note_refusal=_refusals.noted,
+        note_watched=_note_watched,
+    )
+
+
+def _scope_of_stray_request() -> Scope | None:
+    """A reranker or an engine may have one of our handlers in its own callback manager."""
+    spans = list(_spans.around_here())
+    model = next((span.model for span in spans if span.model is not None), None)
+    handlers = [each for span in spans for each in callbacks_of(span.instance or span.model)]
+    scope, _ = _runs.surroundings(model, handlers)
+    return scope
+
+
+def _is_in_a_models_own_code() -> bool:
+    innermost = (_spans.current(), *_spans.makers.around_here())
+    return any(span.model is not None for span in innermost if span)
+
+
+def _note_watched() -> None:
+    _spans.mark_counted()
+    run = _runs.owner()
+    if run:
+        run.is_watched = True
+
+
+add_finder(_find_claim)
