@@ -22,11 +22,17 @@ class Prompts:
         # Sync chat sends one prompt at a time, so a failure leaves the later ones unsent.
         self.is_sent_in_turn = not (is_text or is_async)
         self.runs: list[Run] = []
-        self.open = 0
+        self.settled: set[Run] = set()
+        self.watched: set[Run] = set()  # Of a text model: those with a request of their own.
         self.counted_by: set[Meter] = set()  # The meters that have had a reply's usage.
         self.reached: BudgetExceededError | None = None
         self._options = options  # Keep the dict alive, so that its `id()` is not reused.
         self._starters: list[asyncio.Task[Any]] = []
+
+    def went_with_another(self, run: "Run") -> bool:
+        """Whether this prompt was in a watched request that all its meters are charged for."""
+        charged = {meter for each in self.watched for meter in each.call.meters}
+        return run not in self.watched and charged.issuperset(run.call.meters)
 
     async def take_turn(self) -> object:
         """Wait for the prompt before this one to start. Returns the task that stands for all.
@@ -45,9 +51,7 @@ class Prompts:
 _by_options: WeakValueDictionary[int, Prompts] = WeakValueDictionary()
 
 
-def prompts_of(
-    event: Mapping[str, Any], is_text: bool = False, is_async: bool = False
-) -> Prompts | None:
+def prompts_of(event: Mapping[str, Any], is_text: bool, is_async: bool) -> Prompts | None:
     """The batch that a start event belongs to, if any."""
     size, options = event.get("batch_size", 1), event.get("invocation_params")
     if size < 2 or options is None:

@@ -1,7 +1,6 @@
 """Output limits that a start event does not show, and the lowering of one for the middleware."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.runnables import RunnableBinding
@@ -10,16 +9,7 @@ from .._meter.request import Request
 from .._providers import options
 from ._internals import models
 from ._request import largest_limit
-
-
-@dataclass(frozen=True)
-class Steering:
-    """Set while `BudgetMiddleware` runs a model or a tool. End events then raise nothing."""
-
-    model: Any = None  # A copy made for this one call, so that its limit can be lowered.
-
-
-STEERING: ContextVar[Steering | None] = ContextVar("executionkit_steering", default=None)
+from ._scope import STEERING, Steering
 
 
 def copy_for_one_call(
@@ -47,7 +37,8 @@ def copy_for_one_call(
 
 def with_true_limit(request: Request) -> tuple[Request, Any]:
     """For "before_limit". Returns the request, and its model if the limit can be lowered."""
-    model, keywords = models.calling_model()
+    caller = models.calling_model()
+    model, keywords = caller.model, caller.keywords
     if model is None:
         return request, None
     # Ollama's start shows no limit, nor a text model's the one that it was called with.

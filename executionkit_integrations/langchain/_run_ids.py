@@ -1,9 +1,13 @@
 """Which run an event is about: the open ones, and those that ended lately."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from .._meter.meter import Meter
+from .._tracker.budget import BudgetId
 from ._internals.dispatch import calling_manager
 
 if TYPE_CHECKING:
@@ -11,9 +15,18 @@ if TYPE_CHECKING:
 
 _MOST_RECENT = 1024
 
+
+@dataclass(frozen=True)
+class Counted:
+    """Where a run that has ended was counted. It keeps no budget alive."""
+
+    meters: Sequence[weakref.ref[Meter]] = ()
+    budget_ids: Sequence[BudgetId] = ()
+
+
 open_runs: dict[Hashable, "Run"] = {}
-# Each of our handlers hears a run's end. The first counts it, and notes here in which budgets.
-recent: OrderedDict[Hashable, Sequence[Any]] = OrderedDict()
+# Each of our handlers hears a run's end. The first counts it, and notes here for whom.
+recent: OrderedDict[Hashable, Counted] = OrderedDict()
 _ids_are_reused = False
 
 
@@ -57,7 +70,10 @@ def add(run: "Run") -> None:
         open_runs[run.key] = run
 
 
-def remember(key: Hashable, budget_ids: Sequence[Any]) -> None:
-    recent[key] = budget_ids
+def remember(key: Hashable, meters: Sequence[Meter], budget_ids: Sequence[BudgetId]) -> None:
+    before = recent.get(key, Counted())
+    recent[key] = Counted(
+        [*before.meters, *map(weakref.ref, meters)], [*before.budget_ids, *budget_ids]
+    )
     if len(recent) > _MOST_RECENT:
         recent.popitem(last=False)

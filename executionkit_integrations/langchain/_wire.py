@@ -1,17 +1,16 @@
 """Tells the watcher which run an HTTP request belongs to, or which handlers cover it."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
-
-from .._providers.fields import part
+from .._meter.meter import Meter
+from .._values.errors import BudgetError
 from .._wire import Claim, add_finder, install
-from . import _refusals, _run_ids, _runs
-from ._events import Listener
+from . import _refusals, _run_ids, _runs, _scope
+from ._batches import Prompts
 from ._internals.wire import sender
 from ._runs import Run
-from ._scope import BLOCK, blocks_for, meters_for, step_of
 
 __all__ = ["install"]
 
@@ -19,6 +18,8 @@ __all__ = ["install"]
 def _find_claim() -> Claim | None:
     found = sender()
     run = None if found.is_callback else _sending_run(found.manager)
+    if run and run.prompts and run.prompts.is_text:
+        run = _next_of(run.prompts)
     return _claim_of_run(run) if run else _claim_of_stray(found.manager)
 
 
@@ -34,40 +35,53 @@ def _sending_run(manager: Any) -> Run | None:
 
 
 def _claim_of_run(run: Run) -> Claim:
-    blocks = blocks_for(run.listeners, run.block)
     return Claim(
         run.call.meters,
         run.call,
-        run.request.step,
-        error_bases=_refusals._BASES,
-        note_refusal=partial(_refusals.follow, blocks=blocks, run_id=run.parent_id),
-        note_watched=partial(_pay_for_its_batch, run),
+        run.scope.step,
+        error_bases=_refusals.BASES,
+        note_refusal=run.scope.note_refusal,
+        note_watched=partial(_note_watched, run),
     )
 
 
-def _pay_for_its_batch(run: Run) -> None:
-    """A text model sends all the prompts of a batch as its first run, which so pays for them."""
+def _next_of(prompts: Prompts) -> Run:
+    """A text model sends all of a batch as its first run, in one request or in many."""
+    return next((run for run in prompts.runs if not run.call.is_answered), prompts.runs[-1])
+
+
+def _note_watched(run: Run) -> None:
+    """A text model's request may hold the later prompts too, so it reserves for itself alone."""
     if run.prompts and run.prompts.is_text:
+        run.prompts.watched.add(run)
         for other in run.prompts.runs:
-            if other is not run:
-                other.call.release()
+            if other not in run.prompts.watched:
+                other.call.drop()
 
 
 def _claim_of_stray(manager: Any) -> Claim | None:
-    config = var_child_runnable_config.get() or {}
-    callbacks = config.get("callbacks")
-    handlers = [*(part(callbacks, "handlers") or ()), *(part(manager, "handlers") or ())]
-    listeners = [each for each in handlers if isinstance(each, Listener)]
-    meters = meters_for(listeners, BLOCK.get())
-    if not meters:
+    scope = _scope.here(manager=manager)
+    if all(meter.watch == "off" for meter in scope.templates):
         return None
-    blocks, run_id = blocks_for(listeners, BLOCK.get()), part(callbacks, "parent_run_id")
     return Claim(
-        meters,
-        step=step_of(config.get("metadata") or {}, None),
-        error_bases=_refusals._BASES,
-        note_refusal=partial(_refusals.follow, blocks=blocks, run_id=run_id),
+        _meters_of_stray(scope),
+        step=scope.step,
+        error_bases=_refusals.BASES,
+        note_refusal=scope.note_refusal,
     )
+
+
+def _meters_of_stray(scope: _scope.Scope) -> Sequence[Meter]:
+    try:
+        return scope.meters()
+    except Exception as error:
+        if not any(meter.watch == "all" for meter in scope.templates):
+            return scope.templates  # They do not count the request, and only warn of it.
+        # The watcher takes any other kind of error for a fault of its own, and sends the request.
+        message = (
+            f"The budget function failed with {type(error).__name__}, so a request was not sent."
+        )
+        raise scope.to_raise(BudgetError(message)) from error
 
 
 add_finder(_find_claim)

@@ -186,3 +186,49 @@ class Rival(BaseCallbackHandler):
 
     def _refuse(self, *args, **kwargs):
         raise PermissionError("Not allowed.")
+
+
+def kinds(state):
+    return [message.type for message in state["messages"]]
+
+
+def assert_valid(messages):
+    """Each tool call is answered before any other message comes, as providers require."""
+    unanswered = []
+    for message in messages:
+        if message.type == "tool":
+            unanswered.remove(message.tool_call_id)
+        else:
+            assert not unanswered
+            unanswered = [call["id"] for call in getattr(message, "tool_calls", ())]
+    assert not unanswered
+
+
+class Diary(BaseCallbackHandler):
+    """Somebody else's handler, which notes each run's first and last events."""
+
+    def __init__(self, run_inline=False):
+        self.run_inline = run_inline
+        self.runs = {}
+        for kind in ("llm", "tool", "chain"):
+            for event in ("start", "end", "error"):
+                setattr(self, f"on_{kind}_{event}", self._noting(f"{kind}_{event}"))
+        self.on_chat_model_start = self.on_llm_start
+
+    def _noting(self, event):
+        return lambda *args, run_id, **kwargs: self.runs.setdefault(run_id, []).append(event)
+
+    def assert_all_ended_once(self):
+        for events in self.runs.values():
+            kind = events[0].partition("_")[0]
+            assert events in ([f"{kind}_start", f"{kind}_end"], [f"{kind}_start", f"{kind}_error"])
+
+
+class AsyncDiary(Diary):
+    def _noting(self, event):
+        note = super()._noting(event)
+
+        async def callback(*args, **kwargs):
+            note(*args, **kwargs)
+
+        return callback

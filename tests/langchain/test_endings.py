@@ -288,10 +288,17 @@ def test_a_billed_reply_that_the_client_rejects_is_exact(provider, factory, fiel
 
 def test_a_streamed_reply_that_the_client_rejects_is_estimated(provider, model):
     provider.reply = reply(text='{"number": 1', finish_reason="length")
-    with make_handler() as handler, warns_of_estimate():  # noqa: SIM117
+    with make_handler(watch="off") as handler, warns_of_estimate():  # noqa: SIM117
         with pytest.raises(openai.LengthFinishReasonError):
             list(model.with_structured_output(Answer).stream("Hi"))
     assert_estimated(handler)
+
+
+def test_a_streamed_reply_that_the_client_rejects_is_exact_on_the_wire(provider, model):
+    provider.reply = reply(text='{"number": 1', finish_reason="length")
+    with make_handler() as handler, pytest.raises(openai.LengthFinishReasonError):
+        list(model.with_structured_output(Answer).stream("Hi"))
+    assert_exact(handler, provider, calls=1)
 
 
 @pytest.mark.parametrize("mode", [*BOTH, "stream"])

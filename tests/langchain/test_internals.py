@@ -57,7 +57,8 @@ def test_a_start_can_see_its_model_and_keywords(provider, factory, mode):
     model = getattr(langchain_models, factory)(provider)
     probe = Probe(lambda *args, **kwargs: models.calling_model())
     run(mode, model.bind(seed=7), "Hi", using(probe))
-    [(found, keywords)] = probe.seen
+    [caller] = probe.seen
+    found, keywords = caller.model, caller.keywords
     is_hidden = (factory, mode) == ("openai_completions", "ainvoke")
     assert (found is model, keywords.get("seed")) == ((False, None) if is_hidden else (True, 7))
 
@@ -79,11 +80,11 @@ def test_a_handler_can_move_ahead_and_each_still_hears_one_start(model, mode):
     events = ("on_chat_model_start", "on_llm_end")
     first, last = (Probe(lambda *a, n=name, **k: order.append(n), *events) for name in "ac")
 
-    class Mover(Probe):
-        _start_chat = None
+    class Mover(Probe, dispatch.OurHandler):
+        def on_chat_model_start(self, *args, **kwargs):
+            order.append(dispatch.go_ahead_of_rivals(self, dispatch.calling_manager().handlers))
 
     mover = Mover(lambda *a, **k: order.append("b"), "on_llm_end")
-    mover.on_chat_model_start = lambda *a, **k: order.append(dispatch.go_ahead_of_rivals(mover))
     config = using(first, mover, last)
     run(mode, model, "Hi", config)
     assert order == ["a", True, "c", "b", "a", "c"]
@@ -111,7 +112,7 @@ def test_a_start_can_see_the_run_of_a_model_around_it(model, mode):
 @either_kind
 async def test_a_stream_shows_whether_it_waits_for_its_reader(provider, factory):
     model = getattr(langchain_models, factory)(provider)
-    probe = Probe(lambda *a, **k: (w := models.reader_watch(), w()), "on_llm_new_token")
+    probe = Probe(lambda *a, **k: (w := models.ReaderWatch(False), w()), "on_llm_new_token")
     for _ in model.stream("Hi", using(probe)):
         assert not probe.seen or probe.seen[0][0]()
     first_async = len(probe.seen)
@@ -123,7 +124,9 @@ async def test_a_stream_shows_whether_it_waits_for_its_reader(provider, factory)
 
 @pytest.mark.parametrize("mode", BOTH)
 def test_a_stream_inside_invoke_never_waits_for_a_reader(provider, mode):
-    probe = Probe(lambda *args, **kwargs: models.reader_watch(), "on_llm_new_token")
+    probe = Probe(
+        lambda *args, **kwargs: models.ReaderWatch(is_async=mode == "ainvoke"), "on_llm_new_token"
+    )
     run(mode, langchain_models.openai_chat(provider, streaming=True), "Hi", using(probe))
     assert not probe.seen[0]()
 
@@ -154,12 +157,12 @@ def test_a_batchs_error_shows_the_results_before_it(provider, factory, options, 
 @either_kind
 @pytest.mark.parametrize("mode", MODES)
 def test_an_error_at_a_start_shows_its_run(provider, factory, mode):
-    probe = Probe(lambda *args, run_id, **kwargs: run_id)
+    probe = Probe(lambda *args, **kwargs: dispatch.calling_manager().handlers)
     rival = Rival("on_chat_model_start" if factory == "openai_chat" else "on_llm_start")
     with pytest.raises(PermissionError) as caught:
         run(mode, getattr(langchain_models, factory)(provider), "Hi", using(probe, rival))
-    found = {(run_id, was_sent) for run_id, _, was_sent in models.broken_runs(caught.value)}
-    assert found == {(probe.seen[0], False)}
+    handler_lists, was_sent = models.broken_runs(caught.value)
+    assert ({id(each) for each in handler_lists}, was_sent) == ({id(probe.seen[0])}, False)
 
 
 async def test_it_is_known_whether_a_cancelled_call_is_reported(provider, model):
@@ -170,7 +173,7 @@ async def test_it_is_known_whether_a_cancelled_call_is_reported(provider, model)
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
-    assert bool(probe.seen) == models.REPORTS_CANCELS
+    assert bool(probe.seen) == models.reports_cancels()
 
 
 def test_a_changed_copy_of_a_model_describes_itself_anew(model):

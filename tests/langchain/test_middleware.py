@@ -26,6 +26,7 @@ from .helpers import (
     THREAD,
     assert_exact,
     bill,
+    kinds,
     make_agent,
     make_handler,
     make_tool,
@@ -36,10 +37,6 @@ from .helpers import (
 
 sync_and_async = pytest.mark.parametrize("mode", BOTH)
 RESUME = Command(resume=True)
-
-
-def kinds(state):
-    return [message.type for message in state["messages"]]
 
 
 def pausing(model, handler, **options):
@@ -60,7 +57,7 @@ def test_raise_keeps_every_paid_reply(provider, model, mode):
     agent = make_agent(model, BudgetMiddleware(handler), checkpointer=InMemorySaver())
     with pytest.raises(BudgetExceededError):
         run(mode, agent, QUESTION, THREAD)
-    assert kinds(agent.get_state(THREAD).values) == ["human", "ai", "tool", "ai"]
+    assert kinds(agent.get_state(THREAD).values) == ["human", "ai", "tool", "ai", "tool"]
     assert_exact(handler, provider, calls=2)
 
 
@@ -75,7 +72,7 @@ def test_end_returns_the_work_with_every_parallel_tool_call_answered(provider, m
     asked = [call["id"] for each in messages if each.type == "ai" for call in each.tool_calls]
     assert sorted(asked) == sorted(each.tool_call_id for each in messages if each.type == "tool")
     assert (len(asked), len(ran)) == (6, 3)
-    figures = {"budget": None, "spent": 0.2, "max_cost": 0.15}
+    figures = {"budget": None, "spent": 0.2, "max_cost": 0.15, "resets_at": None}
     assert messages[-1].response_metadata == {"budget_exceeded": figures}
     assert_exact(handler, provider, calls=2)
 

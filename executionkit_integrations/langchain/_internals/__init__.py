@@ -1,13 +1,27 @@
 """All that inspects or changes somebody else's objects. No class or module of theirs is patched.
 
 A callback is told neither which model calls it nor whether it may await, but the stack shows.
+Nothing here is looked up on import. Each line says what happens if LangChain changes.
 
-dispatch:
-    Reads which code fetches a callback, and which callback manager is calling.
-    Changes the order of one run's handlers, and adds a filter to LangChain's callback log.
-models:
-    Reads the local variables of a model's running methods.
-    Changes the fields of our own copy of a model.
-embeddings:
-    Changes the clients of our own copy of an OpenAI model, to read their replies.
+dispatch: how an event reaches a handler
+    Reads whether a coroutine fetches a callback. Otherwise async calls cannot wait: a warning.
+    Reads the calling manager, and reorders its handlers. Otherwise a hidden end is an estimate.
+    Adds a filter to LangChain's callback log. Otherwise refusals are logged.
+others: what other handlers hear
+    Calls a run's other handlers, and closes or adds to the dispatcher's pending coroutines.
+    Otherwise tracers miss the end of a refused run.
+models: a running model
+    Reads the model, its keywords and its config. Otherwise "before_limit" gives a warning.
+    Reads the results of a batch that failed. Otherwise they are estimated, or there is a warning.
+    Keeps a stream's frame on its run manager. Otherwise a silent stream counts as left unread.
+    Changes the fields of our own copy of a model, and resolves a configurable model.
+graphs: a running agent
+    Reads a graph's nodes, and the config of one that failed. Otherwise a refusal of another
+    middleware's own call is raised, whatever `on_limit` says, with a warning.
+embeddings: OpenAI's count of tokens
+    Changes the clients of our own copy of a model. Otherwise the count is an estimate.
+wire: which run sends a request
+    Reads the `run_manager` of the frames around it. Otherwise the newest run is taken.
+checks: what nothing else would show
+    Tries whether an error in a callback stops a run, and whether a block reaches runs.
 """

@@ -4,15 +4,24 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
-from ..._values.errors import BudgetError
-from .frames import CALLBACKS, is_in, stack
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, BaseRunManager
 
-STARTS = ("on_chat_model_start", "on_llm_start")
-_EVENTS = (*STARTS, "on_llm_new_token", "on_stream_event", "on_llm_end", "on_llm_error")
+from ..._values.errors import BudgetError
+from .frames import self_of, stack
+
+MANAGERS = (BaseCallbackManager, BaseRunManager)
+
 _ADAPTER = __name__.partition("._internals")[0]
+
+
+class OurHandler(BaseCallbackHandler):
+    """A handler whose errors stop the run, and that is called in the run's own context."""
+
+    raise_error = True
+    run_inline = True
 
 
 def sync_or_async(plain: Callable[..., Any], awaited: Callable[..., Any]) -> Any:
@@ -22,35 +31,47 @@ def sync_or_async(plain: Callable[..., Any], awaited: Callable[..., Any]) -> Any
     """
 
     def choose(listener: object) -> Any:
-        reader = sys._getframe(1)
-        is_awaited = reader.f_code.co_flags & inspect.CO_COROUTINE and is_in(reader, CALLBACKS)
-        return MethodType(awaited if is_awaited else plain, listener)
+        return MethodType(awaited if _will_await(sys._getframe(1)) else plain, listener)
 
     return property(choose)
 
 
+def _will_await(reader: FrameType) -> bool:
+    """The async dispatcher is known by what it does, wherever it lives and whatever its name."""
+    code = reader.f_code
+    is_coroutine = bool(code.co_flags & inspect.CO_COROUTINE)
+    is_langchains = str(reader.f_globals.get("__name__")).startswith("langchain_core.")
+    is_dispatching = {"iscoroutinefunction", "run_inline"}.issubset(code.co_names)
+    return is_coroutine and (is_langchains or is_dispatching)
+
+
+def manager_in(frame: FrameType) -> Any:
+    """The callback manager that is firing an event in this frame, if one is."""
+    return self_of(frame, MANAGERS) if frame.f_code.co_name.startswith("on_") else None
+
+
 def calling_manager() -> Any:
     """In any callback: the callback manager that is calling it, if one is."""
-    for frame in stack():
-        if frame.f_code.co_name in _EVENTS and is_in(frame, CALLBACKS):
-            return frame.f_locals.get("self")
-    return None
+    return next(filter(None, map(manager_in, stack())), None)
 
 
-def go_ahead_of_rivals(listener: Any) -> bool:
+def place_of(listener: object, handlers: list[Any]) -> int | None:
+    return next((place for place, each in enumerate(handlers) if each is listener), None)
+
+
+def go_ahead_of_rivals(listener: object, handlers: list[Any]) -> bool:
     """In a start callback: hear the run's later events before handlers that might hide them.
 
     A rival is somebody else's handler that may raise. Returns whether the run has one.
     """
-    handlers: list[Any] = getattr(calling_manager(), "handlers", [])
     rivals = [
         place
         for place, each in enumerate(handlers)
-        if each.raise_error and not hasattr(each, "_start_chat")
+        if each.raise_error and not isinstance(each, OurHandler)
     ]
     # The list is this run's own. The sync dispatcher is going through it, so only the handlers
     # that it has passed may move.
-    ours = next((place for place, each in enumerate(handlers) if each is listener), 0)
+    ours = place_of(listener, handlers) or 0
     if rivals and rivals[0] < ours:
         handlers.insert(rivals[0], handlers.pop(ours))
     return bool(rivals)
@@ -59,9 +80,11 @@ def go_ahead_of_rivals(listener: Any) -> bool:
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """LangChain logs whatever a handler raises, but our refusals go on to the caller."""
     _, error, trace = sys.exc_info()
-    callback = trace and trace.tb_next
-    is_ours = callback and callback.tb_frame.f_globals.get("__package__") == _ADAPTER
-    return not (is_ours and isinstance(error, BudgetError))
+    if error is None or trace is None or trace.tb_next is None:
+        return True
+    is_ours = str(trace.tb_next.tb_frame.f_globals.get("__name__")).startswith(_ADAPTER)
+    is_refusal = isinstance(error, BudgetError) or isinstance(error.__cause__, BudgetError)
+    return not (is_ours and is_refusal)
 
 
-logging.getLogger(CALLBACKS).addFilter(_is_worth_logging)
+logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_worth_logging)

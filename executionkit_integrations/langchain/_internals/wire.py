@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .frames import CALLBACKS, is_in, stack
+from .dispatch import manager_in
+from .frames import stack
 
 _DISPATCHERS = ("handle_event", "_ahandle_event_for_handler")
 
@@ -25,7 +26,7 @@ def sender() -> Sender:
     is_callback = False
     for frame in stack(None):
         code = frame.f_code
-        is_callback |= code.co_name in _DISPATCHERS and is_in(frame, CALLBACKS)
+        is_callback |= code.co_name in _DISPATCHERS or manager_in(frame) is not None
         if "run_manager" in code.co_varnames or "run_manager" in code.co_cellvars:
             manager = frame.f_locals.get("run_manager")
             if hasattr(manager, "run_id"):
