@@ -11,7 +11,7 @@ import pytest
 from executionkit_integrations import CostTracker, StoreUnavailableError
 from tests.redis_server import RedisServer
 from tests.stores.books import balance, books_at, settle
-from tests.stores.helpers import PASSWORD, in_processes, texts_of, wait_until
+from tests.stores.helpers import PASSWORD, eventually, in_processes, texts_of, wait_until
 from tests.stores.proxy import Proxy
 from tests.stores.test_redis import use_every_script
 
@@ -204,3 +204,47 @@ def test_forked_workers_share_a_clusters_budget(nodes):
 def test_localhost_and_its_address_are_one_store(shared_redis):
     urls = [f"redis://{host}:{shared_redis.port}" for host in ("LocalHost", "127.0.0.1")]
     assert len({books_at(url).store.identity for url in urls}) == 1
+
+
+def test_a_cluster_is_followed_to_a_promoted_replica(tmp_path):
+    with (
+        RedisServer(tmp_path / "primary", "--repl-diskless-sync", "no", cluster=True) as primary,
+        RedisServer(tmp_path / "replica", cluster=True) as replica,
+    ):
+        primary_id = primary.command("CLUSTER", "MYID")
+        primary.command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        replica.command("CLUSTER", "MEET", "127.0.0.1", primary.port, primary.bus_port)
+        wait_until(lambda: primary_id in replica.command("CLUSTER", "NODES"))
+        replica.command("CLUSTER", "REPLICATE", primary_id)
+        wait_until(lambda: replica.command("INFO", "replication")["master_link_status"] == "up")
+        wait_until(lambda: b"state:ok" in primary.command("CLUSTER", "INFO"))
+        books = books_at(replica.url)
+        settle(books, "before", "a", 1)
+        wait_until(lambda: replica.command("DBSIZE") == primary.command("DBSIZE"))
+        wait_until(lambda: len(primary.command("CLUSTER", "SLOTS")[0]) == 4)  # It lists both.
+        books.store.roots()
+
+        primary.kill()
+        replica.command("CLUSTER", "FAILOVER", "TAKEOVER")
+        wait_until(lambda: b"state:ok" in replica.command("CLUSTER", "INFO"))
+        assert settle(books, "after", "a", 2) == 3
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel"])
+def test_our_timeout_holds_however_the_primary_is_found(tmp_path, nodes, server, kind):
+    with ExitStack() as stack:
+        if kind == "cluster":
+            client, silent = redis.RedisCluster("127.0.0.1", nodes[0].port), nodes
+        else:
+            watch = stack.enter_context(sentinel_of(tmp_path / "watch", "127.0.0.1", server.port))
+            client = redis.Sentinel([("127.0.0.1", watch.port)]).master_for("spend")
+            silent = [server]
+        books = books_at(client, timeout=0.5)
+        eventually(lambda: settle(books, "first", "timed", 1))
+        with ExitStack() as frozen:
+            for each in silent:
+                each.freeze()
+                frozen.callback(each.thaw)
+            with pytest.raises(StoreUnavailableError, match=r"did not answer in 0\.5 s"):
+                settle(books, "second", "timed", 1)
+        assert eventually(lambda: settle(books, "second", "timed", 1)) == 2

@@ -11,7 +11,6 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,14 +56,10 @@ class Link:
 
     def run(self, command: Callable[[Client], T]) -> T:
         """Run a command that is safe to send twice, or raise StoreUnavailableError."""
-        try:
-            return self._connections().run(command, time.monotonic() + self.timeout)
-        except _FailedError as failure:
-            cause = failure.cause
-        except TimeoutError:
-            cause = TimeoutError()
-        # This is outside the handlers so that an error with a password is not kept as the context.
-        raise self._explain(cause)
+        outcome = self._connections().run(command, time.monotonic() + self.timeout)
+        if isinstance(outcome, Exception):
+            raise self._explain(outcome)
+        return outcome
 
     def scan(self, pattern: str) -> list[bytes]:
         """The keys that match, on every node."""
@@ -113,13 +108,6 @@ class Link:
         return error
 
 
-class _FailedError(Exception):
-    """Carries a command's error to its caller, apart from those of the caller's signal handlers."""
-
-    def __init__(self, cause: Exception) -> None:
-        self.cause = cause
-
-
 class _Connections:
     """The client of one process."""
 
@@ -135,8 +123,9 @@ class _Connections:
         for _ in range(MAX_CONNECTIONS):
             self._permits.put(None)
 
-    def run(self, command: Callable[[Client], T], deadline: float) -> T:
-        outcome: Future[T] = Future()
+    def run(self, command: Callable[[Client], T], deadline: float) -> T | Exception:
+        """The command's reply, or its error. Only the caller's own signal handlers raise here."""
+        outcome: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
         def work() -> None:
             # This thread takes the permit, so that interrupting the caller cannot lose it.
@@ -145,14 +134,17 @@ class _Connections:
             except queue.Empty:
                 return
             try:
-                outcome.set_result(self._send(command, deadline))
+                outcome.put(self._send(command, deadline))
             except Exception as error:
-                outcome.set_exception(_FailedError(error))
+                outcome.put(error)
             finally:
                 self._permits.put(None)
 
         self._threads.start(work)
-        return outcome.result(_left_until(deadline))
+        try:
+            return outcome.get(timeout=_left_until(deadline))
+        except queue.Empty:
+            return TimeoutError()
 
     def use_cluster(self) -> None:
         """A URL or a plain client may name one node of a cluster."""
