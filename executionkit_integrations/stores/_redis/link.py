@@ -52,7 +52,7 @@ class Link:
         self.identity = identity_of(target)
         self._target = target
         self.timeout = timeout
-        self._by_process: dict[int, _Connections] = {}
+        self._by_process: dict[object, _Connections] = {}
 
     def run(self, command: Callable[[Client], T]) -> T:
         """Run a command that is safe to send twice, or raise StoreUnavailableError."""
@@ -81,7 +81,8 @@ class Link:
 
     def _connections(self) -> "_Connections":
         # A forked child shares the parent's sockets, and may have copied a lock while it was held.
-        process = os.getpid()
+        # gevent's patching, which replaces this class, makes earlier threads and sockets unfit too.
+        process = (os.getpid(), queue.SimpleQueue)
         if process not in self._by_process:
             self._by_process.setdefault(process, _Connections(self._target, self.timeout))
         return self._by_process[process]

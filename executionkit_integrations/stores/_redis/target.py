@@ -221,6 +221,8 @@ def _cluster_client(target: Target, timeout: float) -> redis.RedisCluster:
         startup_nodes=[ClusterNode(host, port) for host, port in others],  # type: ignore[no-untyped-call]
         require_full_coverage=False,  # A root needs only its own slot.
         retry=Retry(NoBackoff(), 0),
+        # A command that is sent again must find a new primary. Older releases ignore this option.
+        topology_refresh_min_interval=0,
         **target["cluster"],
         **options,
     )
