@@ -1,0 +1,1 @@
+"""The store for the machines that share a Postgres database."""

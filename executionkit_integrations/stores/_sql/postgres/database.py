@@ -1,0 +1,210 @@
+"""Runs the store's statements on Postgres.
+
+Each transaction is one message in autocommit. So it takes one round trip, holds no lock while it
+waits for the client, and leaves nothing in the session, as PgBouncer's transaction mode requires.
+"""
+
+import math
+import string
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote
+
+import psycopg
+from psycopg import errors
+
+from ...._values.errors import StoreUnavailableError
+from ..._contract import Access
+from ..._format import FORMAT_VERSION, to_json
+from ..database import Findings, Rows, Statement, Write, newer_format, unavailable
+from ..sql import ChangeSql, CheckSql
+from ..translation import balance_of
+from .dialect import CREATE_FUNCTION, FUNCTION, SCHEMA, as_query
+from .pool import CannotConnectError, Connection, Connections
+from .url import identity_of, settings_of
+
+_LOCK_CLASS = int.from_bytes(b"EKcb")  # Keeps our advisory locks apart from the application's.
+
+# The database's default level does not count. A write must see what was committed while it waited
+# for its lock, and a read's queries must all see one moment.
+_WRITING = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+_READING = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+# Every statement has an index that serves it, also when the tables have outgrown their statistics.
+_PLANNING = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOCAL jit = off"
+_FORMAT = "SELECT budget_format FROM executionkit_format"
+
+_NOT_SET_UP = (errors.UndefinedTable, errors.UndefinedColumn, errors.UndefinedFunction)
+_NAME_TAKEN = (
+    errors.DuplicateTable,
+    errors.DuplicateFunction,
+    errors.DuplicateObject,
+    errors.UniqueViolation,
+)
+# The second is what a primary says once a failover has made it a standby.
+_LOST_SERVER = (psycopg.OperationalError, errors.ReadOnlySqlTransaction)
+
+_FOREIGN = (
+    "something else has a name that starts with 'executionkit_'. It was left untouched. "
+    "Give budgets another schema or database"
+)
+_MAY_NOT_CREATE = (
+    "its tables or their function are missing, and this role may not create them. Grant it "
+    "CREATE on the schema, or use the store once as a role that has that right"
+)
+
+_FREE_TEXT = {"model", "step", "other_step", "id", "name"}
+_PLAIN_CHARACTERS = " " + string.punctuation.replace("%", "").replace("\\", "")
+_SQL_NAMES: dict[str, str] = {sql: sql.name for sql in [*CheckSql, *ChangeSql]}
+
+
+class _RefusedError(Exception):
+    """The message is the cause, and what to do about it."""
+
+
+class PostgresDatabase:
+    batches_at_once = 2  # One travels while the other runs.
+
+    def __init__(self, url: str, timeout: float, access: Access) -> None:
+        settings = settings_of(url)
+        self.identity = identity_of(settings)
+        self.target = url
+        self._timeout = timeout
+        self._access = access
+        self._passwords = [value for name, value in settings.items() if "password" in name]
+        self._connections = Connections(settings, timeout)
+
+    def write(self, writes: Sequence[Write], deadline: float) -> list[Findings]:
+        # A tree's writes take turns. Every batch locks its trees in one order, so none deadlocks.
+        trees = sorted({zlib.crc32(write.root.encode()) >> 1 for write in writes if write.root})
+        locks = ", ".join(f"pg_advisory_xact_lock({_LOCK_CLASS}, {tree})" for tree in trees)
+        batch = [
+            {"checks": _for_function(write.checks), "changes": _for_function(write.changes)}
+            for write in writes
+        ]
+        applying = f"SELECT * FROM {FUNCTION}(%(batch)s) WHERE ({_FORMAT}) = {FORMAT_VERSION}"
+        statements = [
+            Statement(f"SELECT {locks}", {}),
+            Statement(applying, {"batch": to_json(batch)}),
+        ]
+        _, rows = self._run(_WRITING, statements, deadline)
+        return [
+            Findings(verdicts, [balance_of(list(balance.values())) for balance in balances])
+            for verdicts, balances in rows
+        ]
+
+    def query(self, *queries: Statement, is_listing: bool = False) -> list[Rows]:
+        statements = [Statement(as_query(sql), _encoded(parameters)) for sql, parameters in queries]
+        return self._run(_READING, statements, time.monotonic() + self._timeout)
+
+    def decode_name(self, stored: str) -> str:
+        return unquote(stored, errors="surrogatepass")
+
+    def timed_out(self) -> StoreUnavailableError:
+        cause = f"it did not answer in {self._timeout:g} s. Check it, or raise store_timeout"
+        return unavailable(self.identity, cause)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _run(self, mode: str, statements: Sequence[Statement], deadline: float) -> list[Rows]:
+        try:
+            try:
+                return self._run_once(mode, statements, deadline)
+            except _LOST_SERVER:
+                # The contract allows a repeat, even if the first attempt was committed.
+                return self._run_once(mode, statements, deadline)
+        except TimeoutError:
+            raise self.timed_out() from None
+        except (psycopg.Error, CannotConnectError, _RefusedError) as error:
+            cause = _cause_of(error)
+        # psycopg's error is not chained, because it carries the connection's settings.
+        for password in filter(None, self._passwords):
+            cause = cause.replace(password, "***")
+        raise unavailable(self.identity, cause)
+
+    def _run_once(self, mode: str, statements: Sequence[Statement], deadline: float) -> list[Rows]:
+        checked = [Statement(_FORMAT, {}), *statements]
+        with self._connections.lend(deadline) as connection:
+            try:
+                formats, *results = _send(connection, mode, checked)
+            except _NOT_SET_UP:
+                self._set_up(connection)
+                formats, *results = _send(connection, mode, checked)
+        _check_format(formats)
+        return results
+
+    def _set_up(self, connection: Connection) -> None:
+        """When workers race to create something, the losers wait and then find it there."""
+        if not _has_tables(connection):
+            if self._access != "create":
+                raise _RefusedError("it has no tables of budgets. No budget has used it yet")
+            _create(connection, f"{SCHEMA}\n{CREATE_FUNCTION}")
+            if not _has_tables(connection):
+                raise _RefusedError(_FOREIGN)
+        finding = Statement("SELECT to_regproc(%(name)s)", {"name": FUNCTION})
+        if self._access != "read" and _send(connection, _READING, [finding]) == [[(None,)]]:
+            _create(connection, CREATE_FUNCTION)
+
+
+def _send(connection: Connection, mode: str, statements: Sequence[Statement]) -> list[Rows]:
+    """Send one transaction, and give the rows of each statement that has rows to give."""
+    # This stops the server from going on with a statement that nobody waits for any more.
+    milliseconds = math.ceil((connection.deadline - time.monotonic()) * 1000)
+    time_limit = f"SET LOCAL statement_timeout = {min(max(milliseconds, 1), 2**31 - 1)}"
+    # Only a cursor that binds its values here can put several statements in one message.
+    cursor = psycopg.ClientCursor(connection)
+    bound = [cursor.mogrify(sql, parameters or None) for sql, parameters in statements]
+    cursor.execute(";\n".join([mode, time_limit, _PLANNING, *bound]))
+    results = []
+    while cursor.nextset():
+        if cursor.description:
+            results.append(cursor.fetchall())
+    return results
+
+
+def _has_tables(connection: Connection) -> bool:
+    try:
+        [formats] = _send(connection, _READING, [Statement(_FORMAT, {})])
+    except errors.UndefinedTable:
+        return False
+    except errors.UndefinedColumn:
+        raise _RefusedError(_FOREIGN) from None
+    _check_format(formats)
+    return True
+
+
+def _check_format(formats: Rows) -> None:
+    match formats:
+        case [(int(version),)] if version > FORMAT_VERSION:
+            raise _RefusedError(newer_format(version, FORMAT_VERSION))
+        case _ if formats != [(FORMAT_VERSION,)]:
+            raise _RefusedError(_FOREIGN)
+
+
+def _create(connection: Connection, script: str) -> None:
+    try:
+        with suppress(*_NAME_TAKEN):
+            _send(connection, _WRITING, [Statement(script, {})])
+    except (errors.InsufficientPrivilege, errors.InvalidSchemaName):
+        raise _RefusedError(_MAY_NOT_CREATE) from None
+
+
+def _for_function(statements: Sequence[Statement]) -> list[dict[str, Any]]:
+    return [{"sql": _SQL_NAMES[sql], **_encoded(parameters)} for sql, parameters in statements]
+
+
+def _encoded(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Names are percent-encoded, as text cannot hold a NUL and the database may not be in UTF-8."""
+    encoded = dict(parameters)
+    for name in _FREE_TEXT & parameters.keys():
+        encoded[name] = quote(parameters[name], safe=_PLAIN_CHARACTERS, errors="surrogatepass")
+    return encoded
+
+
+def _cause_of(error: Exception) -> str:
+    """One line. A server's error is given without its details, which quote the statement."""
+    brief = error.diag.message_primary if isinstance(error, psycopg.Error) else None
+    return " ".join((brief or str(error)).split())

@@ -1,0 +1,181 @@
+"""Connections to Postgres that give up at a deadline, and that say why they could not be made."""
+
+import logging
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Self, TypeVar
+
+import psycopg
+from psycopg.abc import PQGen
+from psycopg.rows import TupleRow
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
+
+MAX_CONNECTIONS = 4
+
+_POOL_NAME = "executionkit-postgres"
+_CHECK_SECONDS = 0.02  # How often a wait for the server looks at its deadline.
+
+T = TypeVar("T")
+
+
+class CannotConnectError(Exception):
+    """The message is libpq's reason."""
+
+
+class Connection(psycopg.Connection[TupleRow]):
+    """psycopg has no timeout for a statement, and a frozen server does not keep its own."""
+
+    deadline = math.inf
+
+    @classmethod
+    def connect(cls, conninfo: str = "", **options: Any) -> Self:
+        """The pool connects on a thread of its own, and would keep the error to itself."""
+        on_failure: Callable[[str], None] = options.pop("on_failure")
+        try:
+            return super().connect(conninfo, **options)
+        except psycopg.Error as error:
+            on_failure(str(error))
+            raise
+
+    def wait(self, gen: PQGen[T], *_: Any, **__: Any) -> T:
+        return super().wait(self._until_deadline(gen), _CHECK_SECONDS)
+
+    def _until_deadline(self, exchange: PQGen[T]) -> PQGen[T]:
+        try:
+            wanted = next(exchange)
+            while True:
+                ready = yield wanted
+                wanted = exchange.send(ready)
+                if time.monotonic() >= self.deadline:
+                    raise TimeoutError
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class _Pool(ConnectionPool[Connection]):
+    """It closes when it has no connection and cannot make one, so that its waiters fail at once."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.failures: list[str] = []
+        self._pid = os.getpid()
+        super().__init__(
+            connection_class=Connection,
+            kwargs={**options, "on_failure": self.failures.append},
+            name=_POOL_NAME,
+            min_size=0,
+            max_size=MAX_CONNECTIONS,
+            num_workers=1,
+            max_idle=60,
+            reconnect_timeout=0,  # Backing off would keep calls refused once the server is back.
+            open=False,
+        )
+
+    def reconnect_failed(self) -> None:
+        del self.failures[:-1]
+        if self.get_stats()["pool_size"] == 0:
+            # Closing joins the pool's threads, and this is one of them.
+            threading.Thread(target=self.close, name=f"{_POOL_NAME}-close", daemon=True).start()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The pool would wait for its threads, which run neither at exit nor in a forked child.
+        if not is_finalizing() and self._pid == os.getpid():
+            super().__del__()
+
+
+class Connections:
+    """Lends connections from a pool, which is made on first use and again after any failure."""
+
+    def __init__(self, settings: dict[str, str], timeout: float) -> None:
+        self._options = {
+            "connect_timeout": math.ceil(timeout),
+            "fallback_application_name": "executionkit",
+            "keepalives_idle": 30,  # Or a load balancer may forget an idle connection, unnoticed.
+            **settings,
+            "client_encoding": "utf8",
+            "autocommit": True,
+            # Through PgBouncer, the next transaction may be on a connection that prepared nothing.
+            "prepare_threshold": None,
+        }
+        self._start_afresh()
+        _all_connections.add(self)
+
+    @contextmanager
+    def lend(self, deadline: float) -> Iterator[Connection]:
+        """Raises TimeoutError at the deadline, also from the connection's statements."""
+        pool = self._open_pool()
+        with self._from_pool(pool, deadline) if pool else self._unpooled() as connection:
+            connection.deadline = deadline
+            yield connection
+
+    def close(self) -> None:
+        if self._pool and not sys.is_finalizing():
+            self._pool.close(timeout=0)
+
+    def _start_afresh(self) -> None:
+        self._pool: _Pool | None = None
+        self._lock = threading.RLock()
+
+    def _open_pool(self) -> _Pool | None:
+        """None while Python exits, when the pool's threads cannot run."""
+        if sys.is_finalizing():
+            return None
+        with self._lock:
+            if self._pool is None or self._pool.closed:
+                pool = _Pool(self._options)
+                try:
+                    pool.open()
+                except RuntimeError:
+                    return None
+                self._pool = pool
+            return self._pool
+
+    @contextmanager
+    def _from_pool(self, pool: _Pool, deadline: float) -> Iterator[Connection]:
+        try:
+            connection = pool.getconn(timeout=deadline - time.monotonic())
+        except PoolTimeout:
+            raise TimeoutError from None
+        except PoolClosed:
+            if pool.failures:
+                raise CannotConnectError(pool.failures[-1]) from None
+            raise
+        try:
+            yield connection
+        except (psycopg.ProgrammingError, psycopg.DataError, psycopg.IntegrityError):
+            raise  # The server answered, so the connection is sound.
+        except BaseException:
+            # After a restart or a failover, the idle connections are no better than this one.
+            pool.close(timeout=0)
+            raise
+        finally:
+            pool.putconn(connection)
+
+    def _unpooled(self) -> closing[Connection]:
+        return closing(Connection.connect(**self._options, on_failure=lambda _: None))
+
+
+def _is_about_another_pool(record: logging.LogRecord) -> bool:
+    """An outage is reported once, by the store. Our pool would also warn of every attempt."""
+    return record.levelno < logging.WARNING or _POOL_NAME not in record.getMessage()
+
+
+logging.getLogger("psycopg.pool").addFilter(_is_about_another_pool)
+
+_all_connections: weakref.WeakSet[Connections] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    # The pool is dropped and not closed, because closing would end the parent's sessions.
+    for connections in list(_all_connections):
+        connections._start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""The store for the processes of one machine."""

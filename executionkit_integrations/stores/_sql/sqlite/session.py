@@ -1,0 +1,246 @@
+"""Transactions on one SQLite file: its locks, the timeout, its log, and forks."""
+
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ...._values.errors import StoreUnavailableError
+from ..._format import FORMAT_VERSION
+from ..database import unavailable
+from .files import Files, files_at, log_size, salvage
+from .layout import FOREIGN, UnusableFileError, add_stand_ins, add_tables, layout_of
+
+LOG_BYTES = 2**22  # A longer log is copied into the file, and then cut back to this size.
+
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+_LONGEST_PAUSE = 0.01
+
+T = TypeVar("T")
+
+# Our own generator: drawing from the shared one would change a seeded program's results.
+_jitter = random.SystemRandom()
+
+
+class Session:
+    """One connection, opened on first use, that threads take turns on."""
+
+    def __init__(self, path: str, timeout: float, *, is_writer: bool, may_create: bool) -> None:
+        self._path = path
+        self._uri = Path(path).as_uri()  # Now: it imports a module, which fails as Python exits.
+        self._timeout = timeout
+        self._is_writer = is_writer
+        self._may_create = may_create
+        self._lock = threading.RLock()
+        self._db: sqlite3.Connection | None = None
+        self._files: Files | None = None  # Those that the connection has open.
+        self._has_stand_ins = False
+        with _sessions_lock:
+            _sessions.add(self)
+
+    def run(self, work: Callable[[sqlite3.Connection], T], deadline: float) -> T:
+        """Do the work in one transaction, once the file is free."""
+        while True:
+            try:
+                if self._db is None or self._has_lost_its_files():
+                    _let_go_of_lost_files(self._path)
+                with self._lock:
+                    return self._transact(work)
+            except (sqlite3.Error, OSError, OverflowError, UnusableFileError) as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code not in _BUSY and not isinstance(error, BlockingIOError):
+                    cause = FOREIGN if code == sqlite3.SQLITE_NOTADB else str(error)
+                    self._disconnect()
+                    raise self._unavailable(cause) from error
+                if time.monotonic() >= deadline:
+                    raise self.locked() from error
+            # SQLite's own busy handler sleeps ever longer, so the longest waiter would starve.
+            time.sleep(_jitter.random() * _LONGEST_PAUSE)
+
+    def checkpoint_if_due(self, deadline: float) -> None:
+        """Copy a long log into the file while holding the write lock. A failure loses nothing.
+
+        SQLite's own checkpoints run beside other writers. They then never catch up, so the log
+        grows without end, and before SQLite 3.51.3 they can lose commits (the "WAL-reset bug").
+        """
+
+        def on_another_connection(_: sqlite3.Connection) -> None:
+            with closing(self._open("mode=rw")) as other:
+                other.execute("PRAGMA wal_checkpoint").fetchall()
+
+        with suppress(StoreUnavailableError, OSError):
+            if log_size(self._path) > LOG_BYTES:
+                self.run(on_another_connection, deadline)
+
+    def close(self) -> None:
+        with self._lock:
+            with suppress(sqlite3.Error, OSError):
+                self._salvage()
+            self._disconnect()
+
+    def locked(self) -> StoreUnavailableError:
+        return self._unavailable(
+            f"it stayed locked for {self._timeout:g} s. End the transaction that holds it, "
+            "or raise store_timeout"
+        )
+
+    def __del__(self) -> None:
+        self._disconnect()
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        db = self._db or self._connect()
+        if db.in_transaction:
+            # The garbage collector can close a stream, and so use the store, at any point.
+            raise self._unavailable("this thread is in the middle of another transaction")
+        try:
+            db.execute("BEGIN IMMEDIATE" if self._is_writer else "BEGIN")
+            # A newer release may have taken the file over since we opened it.
+            if db.execute("PRAGMA user_version").fetchone()[0] != FORMAT_VERSION:
+                layout_of(db, self._path)
+            result = work(db)
+            db.execute("COMMIT")
+        except BaseException:
+            db.rollback()
+            raise
+        if self._has_stand_ins:
+            self._disconnect()  # They would hide the real tables, once a writer has added those.
+        return result
+
+    def _connect(self) -> sqlite3.Connection:
+        db = self._open("mode=rwc" if self._may_create else "mode=rw")
+        try:
+            self._prepare(db)
+        except BaseException:
+            db.close()
+            raise
+        self._db = db
+        return db
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        uri = f"{self._uri}?{options}"
+        return sqlite3.connect(
+            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
+        )
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        layout = layout_of(db, self._path)
+        if layout == "empty" and not self._may_create:
+            raise UnusableFileError("the file is empty. No budget has used it yet")
+        self._has_stand_ins = layout == "without additions" and not self._is_writer
+        if self._has_stand_ins:
+            add_stand_ins(db)
+        elif layout != "complete":
+            add_tables(db, self._path)
+        self._start_log(db)
+
+    def _start_log(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA journal_mode = WAL").fetchall()
+        db.execute("PRAGMA wal_autocheckpoint = 0").fetchall()  # See `checkpoint_if_due`.
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}").fetchall()
+        # Every commit outlives its process. Only checkpoints wait for the disk.
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA user_version").fetchall()  # The first read opens the log.
+        self._files = files_at(self._path)
+
+    def _has_lost_its_files(self) -> bool:
+        files = self._files
+        return self._db is not None and files is not None and files != files_at(self._path)
+
+    def _salvage(self) -> bool:
+        """Whether the files were lost."""
+        if self._db and self._files and self._has_lost_its_files():
+            salvage(self._db, self._path, self._files)
+            return True
+        return False
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            db = self._db
+            if db and not db.in_transaction:
+                self._db = self._files = None
+                db.close()
+
+    def _unavailable(self, cause: str) -> StoreUnavailableError:
+        return unavailable(f"sqlite:///{self._path}", cause)
+
+
+class ReadOnlySession(Session):
+    """Leaves the file and its directory as they are.
+
+    Even with mode=ro, SQLite creates the -wal and -shm files of a database that nobody has open.
+    Such a file is read as immutable instead, and read again if a writer came meanwhile.
+    """
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        while True:
+            state = self._resting_state()
+            try:
+                result = super()._transact(work)
+            except sqlite3.DatabaseError:
+                if state == self._resting_state():
+                    raise
+            else:
+                if state is None or state == self._resting_state():
+                    return result
+            finally:
+                self._disconnect()  # So that the next read finds whatever file is there by then.
+
+    def _resting_state(self) -> tuple[int, int] | None:
+        if os.path.exists(self._path + "-wal"):
+            return None
+        status = os.stat(self._path)
+        return status.st_mtime_ns, status.st_size
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        return super()._open("mode=ro&immutable=1" if self._resting_state() else "mode=ro")
+
+    def _start_log(self, db: sqlite3.Connection) -> None:
+        pass
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions_lock = threading.RLock()
+
+
+def _let_go_of_lost_files(path: str) -> None:
+    """All of a process's connections to a file share one index of its log, so all must close."""
+    with _sessions_lock, ExitStack() as paused:
+        sessions = [session for session in _sessions if session._path == path]
+        if not any(session._has_lost_its_files() for session in sessions):
+            return
+        for session in sessions:
+            paused.enter_context(session._lock)
+        if any(session._salvage() for session in sessions):
+            for session in sessions:
+                session._disconnect()
+
+
+# A child must inherit no connection, even one it never uses. SQLite would believe that the child
+# holds the parent's locks, and the parent's exit could then delete the log under it.
+_paused_for_fork: list[Session] = []
+
+
+def _before_fork() -> None:
+    _sessions_lock.acquire()
+    for session in list(_sessions):
+        session._lock.acquire()
+        _paused_for_fork.append(session)
+        session.close()
+
+
+def _after_fork() -> None:
+    while _paused_for_fork:
+        _paused_for_fork.pop()._lock.release()
+    _sessions_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
