@@ -42,7 +42,6 @@ def measure() -> list[tuple[str, str, str, bool]]:
     for framework in (LangChain, LlamaIndex):
         pairs = [[_stream(framework, each, usage) for usage in (False, True)] for each in PROMPTS]
         for name, read in (
-            ("input tokens", lambda tracker: tracker.usage.input_tokens),
             ("output tokens", lambda tracker: tracker.usage.output_tokens),
             ("cost", lambda tracker: tracker.total_cost),
         ):

@@ -17,6 +17,8 @@ EXACT = {
     "parallel": partial(scenarios.parallel_calls, seconds_each=0.02),
     "cached": scenarios.cached_calls,
     "retried": scenarios.retried_errors,
+    "direct": scenarios.direct_calls,
+    "gateway": scenarios.gateway,
     "rag": scenarios.rag,
 }
 
@@ -30,7 +32,16 @@ def test_the_cap_holds_and_the_total_is_the_bill(scenario, framework):
 
 
 @pytest.mark.parametrize("framework", ["LangChain", "LlamaIndex"])
-@pytest.mark.parametrize("scenario", [scenarios.dropped_streams, scenarios.retried_lost_replies])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        scenarios.dropped_streams,
+        scenarios.retried_lost_replies,
+        scenarios.retries_inside_the_sdk,
+        scenarios.streams_without_usage,
+        scenarios.timeouts,
+    ],
+)
 def test_the_cap_holds_on_a_close_estimate_where_no_usage_arrives(scenario, framework):
     outcome = play(scenario, OURS[framework])
     assert CAP <= outcome.bill < CAP + outcome.dearest_call

@@ -32,8 +32,8 @@ def search() -> str:
 
 
 class LangChainApp(LangChain):
-    def __init__(self, url, callbacks=None, wrap_embeddings=lambda embeddings: embeddings):
-        self._url, self._callbacks, self._wrap_embeddings = url, callbacks, wrap_embeddings
+    def __init__(self, url, callbacks=None):
+        self._url, self._callbacks = url, callbacks
 
     def model(self, **options):
         options |= {"model": MODEL, "max_tokens": OUTPUT_TOKENS, "stream_usage": True}
@@ -51,7 +51,7 @@ class LangChainApp(LangChain):
         embeddings = langchain_models.openai_embeddings(
             self._url, model=EMBEDDING_MODEL, chunk_size=_BATCH_SIZE
         )
-        store = InMemoryVectorStore.from_texts(DOCUMENTS, self._wrap_embeddings(embeddings))
+        store = InMemoryVectorStore.from_texts(DOCUMENTS, embeddings)
         chain = (
             store.as_retriever(search_kwargs={"k": PASSAGES_PER_PROMPT})
             | (lambda found: "\n\n".join([*(each.page_content for each in found), QUESTION]))

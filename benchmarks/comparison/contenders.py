@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from langchain_community.callbacks import get_openai_callback
@@ -11,11 +10,11 @@ from llama_index.core import Settings
 from llama_index.core.callbacks import CallbackManager, TokenCountingHandler
 
 from executionkit_integrations import BudgetExceededError, CostTracker, Rates
-from executionkit_integrations.langchain import LangChainCostHandler, MeteredEmbeddings
+from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 
 from .apps import LangChainApp, LlamaIndexApp
-from .workload import EMBEDDING_RATE, MODEL, OUTPUT_TOKENS, PROMPT, RATES, count_tokens
+from .workload import EMBEDDING_RATE, OUTPUT_TOKENS, PROMPT, RATES, RATES_BY_MODEL, count_tokens
 
 
 class Total(NamedTuple):
@@ -69,11 +68,12 @@ def _usage_metadata(url, cap):
     counter = UsageMetadataCallbackHandler()
 
     def total():
-        if not (usage := counter.usage_metadata.get(MODEL)):
-            return Total(0)
-        cached = usage["input_token_details"].get("cache_read", 0)
-        fresh = _price(usage["input_tokens"] - cached, usage["output_tokens"])
-        return Total(fresh + cached * RATES["cache_read"])
+        cost = 0
+        for model, usage in counter.usage_metadata.items():
+            rates, cached = RATES_BY_MODEL[model], usage["input_token_details"].get("cache_read", 0)
+            cost += _price(usage["input_tokens"] - cached, usage["output_tokens"], rates)
+            cost += cached * rates["cache_read"]
+        return Total(cost)
 
     yield LangChainApp(url, [counter, CheckBeforeEachCall(total, cap)]), total
 
@@ -98,26 +98,27 @@ def _token_counting(url, cap):
 
 @contextmanager
 def _our_langchain(url, cap, **shared):
-    with _our_handler(LangChainCostHandler, cap, shared) as (handler, total):
-        yield LangChainApp(url, wrap_embeddings=partial(MeteredEmbeddings, handler=handler)), total
+    with _our_handler(LangChainCostHandler, cap, shared) as total:
+        yield LangChainApp(url), total
 
 
 @contextmanager
 def _our_llama_index(url, cap, **shared):
-    with _our_handler(LlamaIndexCostHandler, cap, shared) as (_, total):
+    with _our_handler(LlamaIndexCostHandler, cap, shared) as total:
         yield LlamaIndexApp(url), total
 
 
 @contextmanager
 def _our_handler(kind, cap, shared):
     tracker = CostTracker(max_cost=cap, **shared)
-    with kind(tracker, rates={MODEL: Rates(**RATES)}, embedding_rate=EMBEDDING_RATE) as handler:
-        yield handler, lambda: Total(tracker.total_cost, tracker.estimated_part > 0)
+    rates = {model: Rates(**each) for model, each in RATES_BY_MODEL.items()}
+    with kind(tracker, rates=rates, embedding_rate=EMBEDDING_RATE, watch="all"):
+        yield lambda: Total(tracker.total_cost, tracker.estimated_part > 0)
     tracker.close()
 
 
-def _price(input_tokens, output_tokens):
-    return input_tokens * RATES["input"] + output_tokens * RATES["output"]
+def _price(input_tokens, output_tokens, rates=RATES):
+    return input_tokens * rates["input"] + output_tokens * rates["output"]
 
 
 CONTENDERS = [

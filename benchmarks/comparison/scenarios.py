@@ -7,16 +7,17 @@ import multiprocessing
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+import openai
 import tenacity
 
 from executionkit_integrations import CostWarning
 from tests.loopback import ToolCall
 
 from .contenders import Total, is_refusal
-from .workload import CALLS, CAP, OUTPUT_TOKENS, PROMPT, reply_to
+from .workload import CALLS, CAP, DEARER_MODEL, MODEL, OUTPUT_TOKENS, PROMPT, reply_to
 
 PROCESSES = 4
 
@@ -89,6 +90,43 @@ def retried_lost_replies(contender, provider):
 def retries_inside_the_sdk(contender, provider):
     _fail_every_other(provider, drop=True)
     return _repeat(contender, provider, _call, max_retries=2)
+
+
+def timeouts(contender, provider):
+    """The client gives up on every second call, which the provider finishes and bills."""
+    provider.reply = reply_to
+
+    def work(app):
+        patient, hasty = app.model(), app.model(timeout=0.3)
+        for _ in range(CALLS // 2):
+            _call(app, patient)
+            with provider.hold(), suppress(openai.APITimeoutError):
+                _call(app, hasty)
+
+    return _run(contender, provider, work)
+
+
+def direct_calls(contender, provider):
+    """After each call through the framework, a step makes three with the provider's SDK."""
+    provider.reply = reply_to
+    client = openai.OpenAI(base_url=provider.openai_url, api_key="loopback")
+    messages = [{"role": "user", "content": PROMPT}]
+
+    def work(app):
+        model = app.model()
+        for _ in range(CALLS // 4):
+            _call(app, model)
+            for _ in range(3):
+                client.chat.completions.create(
+                    model=MODEL, messages=messages, max_tokens=OUTPUT_TOKENS
+                )
+
+    return _run(contender, provider, work)
+
+
+def gateway(contender, provider):
+    provider.reply = partial(reply_to, model=DEARER_MODEL)
+    return _repeat(contender, provider, _call)
 
 
 def rag(contender, provider):
@@ -175,6 +213,9 @@ SCENARIOS = {
     "Retries after a 429": retried_errors,
     "Retries after a lost reply": retried_lost_replies,
     "The same, inside the SDK": retries_inside_the_sdk,
+    "Timeouts": timeouts,
+    "Direct SDK calls": direct_calls,
+    "A gateway's dearer model": gateway,
     "RAG with embeddings": rag,
     f"{PROCESSES} processes": processes,
 }

@@ -10,6 +10,11 @@ MODEL, EMBEDDING_MODEL = "gpt-4o", "text-embedding-3-large"
 # `get_openai_callback` takes no rates, so all the others get the ones in its table.
 RATES = {"input": 2.5e-6, "output": 10e-6, "cache_read": 1.25e-6}
 EMBEDDING_RATE = 0.13e-6
+DEARER_MODEL = "gpt-4-turbo"  # What a gateway serves in place of MODEL.
+RATES_BY_MODEL = {
+    MODEL: RATES,
+    DEARER_MODEL: {"input": 10e-6, "output": 30e-6, "cache_read": 10e-6},
+}
 
 PASSAGE = 6 * (
     "The railway reached the valley in the autumn of 1887, and within ten years the weekly market "
@@ -41,4 +46,5 @@ def reply_to(request, **fields) -> Reply:
 
 
 def cost_of(bill) -> float:
-    return bill.cost(**RATES, embedding=EMBEDDING_RATE)
+    rates = RATES_BY_MODEL[DEARER_MODEL] if bill.where(model=DEARER_MODEL) else RATES
+    return bill.cost(**rates, embedding=EMBEDDING_RATE)
