@@ -58,21 +58,21 @@ class Rates:
     input: Amount
     output: Amount
     cache_read: Amount | None = None
-    cache_read_audio: Amount | None = None
     cache_write: Amount | None = None
     cache_write_1h: Amount | None = None
-    cache_write_12h: Amount | None = None
     reasoning: Amount | None = None
     audio_input: Amount | None = None
     audio_output: Amount | None = None
-    image_input: Amount | None = None
     image_output: Amount | None = None
-    router_input: Amount | None = None
     per_request: Amount | None = None
     per_search: Amount | None = None
     long_context: Mapping[int, "Rates"] = field(default_factory=dict, hash=False)
     service_tiers: Mapping[str, Union["Rates", Amount]] = field(default_factory=dict, hash=False)
     stated_cost: bool = False
+    cache_read_audio: Amount | None = None
+    cache_write_12h: Amount | None = None
+    image_input: Amount | None = None
+    router_input: Amount | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {

@@ -14,18 +14,22 @@ _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 # A list of counts names each item by one of these fields, as in [{"modality": "AUDIO", ...}].
 _ITEM_NAMES = ("modality", "ttl")
 _DEEPEST = 6
+# The concrete types come first, as a test against an abstract class is ten times slower.
+_MAPPINGS = (dict, Mapping)
+_SCALARS = (int, float, str, Number)
+_LISTS = (list, tuple)
 
 
 def part(source: Any, name: str) -> Any:
     """A dict's item or an object's attribute; None if it has none."""
-    if isinstance(source, Mapping):
+    if isinstance(source, _MAPPINGS):
         return source.get(name)
     return getattr(source, name, None)
 
 
 def fields_of(source: Any) -> Mapping[str, Any]:
     """A dict as it is, or an object's fields. Anything else has none."""
-    if isinstance(source, Mapping):
+    if isinstance(source, _MAPPINGS):
         return source
     if isinstance(source, Enum | type):
         return {}
@@ -48,7 +52,7 @@ def given_fields(source: Any) -> dict[str, Any]:
 
 def values_at(source: Any, path: str) -> Iterator[Any]:
     """Each value at a path of snake-case names joined by dots. Lists are looked through."""
-    if isinstance(source, list | tuple):
+    if isinstance(source, _LISTS):
         for item in source:
             yield from values_at(item, path)
     elif path:
@@ -58,6 +62,12 @@ def values_at(source: Any, path: str) -> Iterator[Any]:
                 yield from values_at(value, rest)
     elif source is not None:
         yield source.value if isinstance(source, Enum) else source
+
+
+def values_in(fields: Mapping[str, Any], path: str) -> list[Any]:
+    """As `values_at`, for fields whose own names are in snake case already."""
+    name, _, rest = path.partition(".")
+    return list(values_at(fields[name], rest)) if name in fields else []
 
 
 def text_at(source: Any, *paths: str) -> str:
@@ -86,9 +96,9 @@ def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
         path = prefix + name
         if isinstance(value, Enum):
             flat[path] = value.value
-        elif isinstance(value, Number | str):
+        elif isinstance(value, _SCALARS):
             flat[path] = value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _LISTS):
             flat |= _flatten_items(value, path)
         else:
             flat |= flatten(value, f"{path}.")

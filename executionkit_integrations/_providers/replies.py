@@ -7,15 +7,15 @@ from typing import Any
 
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
-from .fields import amount, flatten, given_fields, text_at, values_at
-from .models import billed_searches
+from .counts import read_counts
+from .fields import amount, fields_of, given_fields, part, text_at, values_in
 from .output import output_text, unwrap
-from .shapes import read_counts, unknown_fields
 from .tokens import count_tokens
+from .tools import ToolUse
 from .usage_shapes import BILLED_REFUSALS
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
-_ENVELOPES = ("message", "response", "delta", "metadata", "x_groq")
+_ENVELOPES = ("message", "response", "delta", "x_groq")
 _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invocation_metrics")
 # Ollama and Bedrock's Titan have no usage object: their counts lie among the reply's fields.
 _LOOSE_COUNTS = ("prompt_eval_count", "eval_count", "input_text_token_count")
@@ -24,12 +24,6 @@ _MODELS = ("model", "model_version", "model_name", "trace.prompt_router.invoked_
 _MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
 _IDS = ("id", "response_id", "generation_id")
 _TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
-_QUERIES = (
-    "candidates.grounding_metadata.web_search_queries",
-    "candidates.grounding_metadata.image_search_queries",
-    "grounding_metadata.web_search_queries",
-    "grounding_metadata.image_search_queries",
-)
 _FINISH_REASONS = ("choices.finish_reason", "candidates.finish_reason", "finish_reason")
 # Only Azure sends these, and there the name asked for is a deployment's.
 _AZURE_FIELDS = ("prompt_filter_results", "content_filters")
@@ -49,16 +43,12 @@ _COST_HEADER = "x-litellm-response-cost"
 _ID_HEADER = "x-amzn-requestid"
 _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 
-# Items of a Responses reply whose fee is in no count.
-_TOOLS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
-# Bedrock's guardrails and Groq's compound models are billed by counts outside the usage.
-_FEES_ELSEWHERE = ("trace.guardrail", "usage_breakdown.models")
-_FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
-
-_MOST_REMEMBERED = 1000
+_MOST_REFUSERS = 16
 _MATTERS = re.compile(
-    rb'"(?:usage(?:Metadata)?"\s*:\s*\{|finish_?[rR]eason"\s*:\s*"|eval_count"|billed_units"'
-    rb'|fallback"|groundingMetadata"|amazon-bedrock-invocationMetrics"|bytes"\s*:\s*"|background"\s*:\s*t)'
+    rb""""(?: usage(?:Metadata)?" \s*:\s* \{ | (?:finish_?[rR]eason|bytes)" \s*:\s* "
+    | background" \s*:\s* true | eval_count" | billed_units" | fallback" | groundingMetadata"
+    | amazon-bedrock-invocationMetrics" )""",
+    re.VERBOSE,
 )
 
 
@@ -87,11 +77,12 @@ def read_reply(
     for event in body if isinstance(body, list) else [body]:
         reader.feed(event)
     reply = reader.reply()
-    if not _is_event(body):
+    is_event = _is_event(body)
+    if reply.is_running and not is_event:
         reply = replace(reply, is_running=False)
     usage = reply.usage
     # A stream's headers are sent before its cost is known, so only here do they count.
-    stated = None if _is_event(body) else amount(_lower_case(headers).get(_COST_HEADER))
+    stated = None if is_event else amount(_lower_case(headers).get(_COST_HEADER))
     if stated is not None and (usage is None or usage.stated_cost is None):
         usage = (usage or CallUsage())._replace(stated_cost=stated)
     if usage is None:
@@ -101,7 +92,7 @@ def read_reply(
         if text:
             usage = usage._replace(output_tokens=count_tokens(text, None))
             reply = replace(reply, doubt="its reply has text, but counts no output tokens.")
-    return replace(reply, usage=usage)
+    return reply if usage is reply.usage else replace(reply, usage=usage)
 
 
 class ReplyReader:
@@ -129,11 +120,7 @@ class ReplyReader:
         }
         self._header_tiers = [named[name] for name in _TIER_HEADERS if name in named]
         self._tiers: dict[str, str] = {}
-        self._query_hashes: set[int] = set()
-        self._searches = 0
-        self._tool_passes: list[Reply] = []
-        self._unknown: set[str] = set()
-        self._unknown_tools: tuple[str, ...] = ()
+        self._tools = ToolUse()
         self._billed_refusers: set[str] = set()
         self._is_waived_refusal = False
         self._is_finished = False
@@ -145,10 +132,13 @@ class ReplyReader:
         try:
             outer = given_fields(unwrap(event))
             inner = [given_fields(outer[name]) for name in _ENVELOPES if name in outer]
-            self._is_finished |= bool(text_at(outer, *_FINISH_REASONS))
+            # Bedrock's last event is called metadata. Elsewhere that holds the user's own labels.
+            if fields_of(part(outer.get("metadata"), "usage")):
+                inner.append(given_fields(outer["metadata"]))
+            self._is_finished |= bool(_text_in(outer, _FINISH_REASONS))
             for fields in (outer, *inner):
                 self._note_names(fields)
-                self._note_tools(fields)
+                self._tools.note(fields)
                 self._note_refusals(fields)
                 self._note_usage(fields, outer)
         except Exception:
@@ -156,14 +146,13 @@ class ReplyReader:
 
     def reply(self) -> Reply:
         """What the events so far add up to."""
-        model = self._model or self._asked
-        searches = self._searches or billed_searches(len(self._query_hashes), model)
+        searches = self._tools.searches(self._model or self._asked)
         try:
             tiers = [*self._tiers.values(), *self._header_tiers]
             reply = read_counts(self._usage, tiers, searches, self._billed_refusers)
         except Exception:
             reply = Reply(doubt="its usage could not be read.")
-        for each in self._tool_passes:
+        for each in self._tools.passes:
             reply = reply.with_pass(each)
         usage = reply.usage
         if usage and self._is_running:
@@ -173,10 +162,10 @@ class ReplyReader:
         return replace(
             reply,
             usage=usage,
-            model=self._model,
+            model=reply.model or self._model,
             id=self._id,
             doubt=reply.doubt or self._doubt,
-            unknown_fields=(*reply.unknown_fields, *sorted(self._unknown), *self._unknown_tools),
+            unknown_fields=reply.unknown_fields + self._tools.unpriced,
             is_running=self._is_running,
             is_queued=self._is_queued and usage is None,
             is_unbilled=self._is_waived_refusal and not (usage and usage.output_tokens),
@@ -204,6 +193,8 @@ class ReplyReader:
             usage = _updated(self._usage, usage)
         elif "input_token_count" in usage and "input_tokens" in self._usage:
             return  # Bedrock's metrics say less than the model's own usage did.
+        elif self._usage and "billed_units" not in usage and not any(map(amount, usage.values())):
+            return  # Some servers follow the real counts with zeros.
         self._usage = usage
         self._is_running = self._is_running_total(event, usage)
 
@@ -220,42 +211,20 @@ class ReplyReader:
         if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
             category = text_at(fields["stop_details"], "category")
             self._is_waived_refusal = category not in BILLED_REFUSALS
-        for block in _values_in(fields, "content") + _values_in(fields, "content_block"):
+        for block in values_in(fields, "content") + values_in(fields, "content_block"):
             is_billed = text_at(block, "trigger.category") in BILLED_REFUSALS
-            if is_billed and len(self._billed_refusers) < _MOST_REMEMBERED:
+            if is_billed and len(self._billed_refusers) < _MOST_REFUSERS:
                 self._billed_refusers.add(text_at(block, "from.model", "from_.model"))
-
-    def _note_tools(self, fields: Mapping[str, Any]) -> None:
-        for query in (query for path in _QUERIES for query in _values_in(fields, path)):
-            if str(query).strip() and len(self._query_hashes) < _MOST_REMEMBERED:
-                self._query_hashes.add(hash(query))
-        self._unknown |= {path for path in _FEES_ELSEWHERE if _values_in(fields, path)}
-        if isinstance(fields.get("output"), list) or "tool_usage" in fields:
-            self._note_responses_tools(fields)
-
-    def _note_responses_tools(self, response: Mapping[str, Any]) -> None:
-        items = [given_fields(item) for item in _values_in(response, "output")]
-        tools = given_fields(response.get("tool_usage"))
-        counted_searches = amount(given_fields(tools.pop("web_search", None)).get("num_requests"))
-        self._searches = int(counted_searches or sum(map(_is_billed_search, items)))
-        image = read_counts(tools.pop("image_gen", None))
-        used = {item.get("type") for item in items}
-        self._tool_passes = []
-        if image.usage:
-            self._tool_passes = [replace(image, model=_image_model(response))]
-            used.discard("image_generation_call")
-        unpriced = tuple(name for name in _TOOLS_WITH_A_FEE if name in used)
-        self._unknown_tools = unpriced + unknown_fields(flatten(tools, "tool_usage."))
 
 
 def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:
-    for name in _USAGE:
-        usage = given_fields(fields.get(name))
+    for name in filter(fields.get, _USAGE):
+        usage = given_fields(fields[name])
         if name == "meta":  # Cohere's also holds the API's version, and others' anything.
             usage = {"billed_units": usage["billed_units"]} if "billed_units" in usage else {}
         if usage:
             return usage
-    vertex_counts = list(_values_in(fields, "predictions.embeddings.statistics.token_count"))
+    vertex_counts = values_in(fields, "predictions.embeddings.statistics.token_count")
     if vertex_counts:
         return {"total_tokens": sum(vertex_counts)}
     return {name: fields[name] for name in _LOOSE_COUNTS if name in fields}
@@ -268,25 +237,12 @@ def _updated(opening: Mapping[str, Any], closing: Mapping[str, Any]) -> dict[str
     return {**opening, **{name: value for name, value in closing.items() if value}}
 
 
-def _values_in(fields: Mapping[str, Any], path: str) -> list[Any]:
-    name, _, rest = path.partition(".")
-    return list(values_at(fields[name], rest)) if name in fields else []
-
-
 def _text_in(fields: Mapping[str, Any], paths: tuple[str, ...]) -> str:
-    values = (value for path in paths for value in _values_in(fields, path))
-    return next((value for value in values if value and isinstance(value, str)), "")
-
-
-def _is_billed_search(item: Mapping[str, Any]) -> bool:
-    is_search = item.get("type") == "web_search_call"
-    return is_search and text_at(item, "action.type") not in _FREE_SEARCH_ACTIONS
-
-
-def _image_model(response: Mapping[str, Any]) -> str:
-    tools = _values_in(response, "tools")
-    image_tools = [tool for tool in tools if text_at(tool, "type") == "image_generation"]
-    return text_at(image_tools, "model")
+    for path in paths:
+        for value in values_in(fields, path):
+            if value and isinstance(value, str):
+                return value
+    return ""
 
 
 def _as_embedding(usage: CallUsage) -> CallUsage:
@@ -300,7 +256,8 @@ def _as_embedding(usage: CallUsage) -> CallUsage:
 
 
 def _is_event(body: Any) -> bool:
-    name = text_at(body, "object", "type") if not isinstance(body, list) else ""
+    fields = fields_of(body)
+    name = str(fields.get("object") or fields.get("type"))
     return name in ("chat.completion.chunk", "message_start") or name.startswith("response.")
 
 

@@ -9,7 +9,8 @@ Tokenizer = Callable[[str], int | Sized]
 
 _LETTERS = string.ascii_letters.encode()
 _PUNCTUATION = (string.punctuation + "\r\n").encode()
-_LETTERS_IN_A_TOKEN = 4.3
+# Slightly below the mean of English prose, as a low estimate would let one more call past a cap.
+_LETTERS_IN_A_TOKEN = 4.1
 _TOKENS_FOR_A_MARK = 0.7
 # Each of these takes about one token: up to three digits, the space before a number, and a capital
 # inside a word, of which encoded data has many.

@@ -13,7 +13,7 @@ from executionkit_integrations import (
     UnknownModelError,
 )
 from executionkit_integrations._pricing.price import RatePrice
-from executionkit_integrations._providers.shapes import read_usage
+from executionkit_integrations._providers.counts import read_usage
 from tests.core.calls import metered, spend, started
 
 FULL = Rates.per_million(

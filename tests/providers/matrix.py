@@ -15,6 +15,7 @@ EMBEDDING_RATE = 2e-8
 READS = {"cache_read_tokens": 600}
 WRITES = READS | {"cache_write_5m_tokens": 250}
 THINKS = READS | {"reasoning_tokens": 12}
+UNASKED = {"usage": "last_chunk"}
 
 # Each row's model factory, and the details that its provider reports.
 MODELS = {
@@ -28,7 +29,16 @@ MODELS = {
     "Bedrock Converse": ("bedrock", WRITES),
     "Ollama": ("ollama", {}),
     "OpenAI-compatible": ("openai_chat", THINKS | {"usage": "every_chunk"}),
+    "OpenRouter": ("openrouter", WRITES | THINKS | UNASKED),
+    "Perplexity": ("perplexity", UNASKED),
+    "Cohere": ("cohere", {}),
+    "Mistral": ("mistral", READS | UNASKED),
+    "Together": ("together", READS | UNASKED),
+    "Groq": ("groq", THINKS | {"usage": "x_groq"}),
+    "Hugging Face": ("hugging_face", UNASKED),
 }
+# The tests of these providers' packages are in tests/neighbours.
+NEIGHBOURS = ("OpenRouter", "Perplexity", "Cohere", "Mistral", "Together", "Groq", "Hugging Face")
 
 
 class Cell(NamedTuple):
@@ -43,6 +53,10 @@ class Cell(NamedTuple):
     @property
     def needs_own_environment(self):
         return (self.row, self.framework) == ("Anthropic", LlamaIndex)
+
+    @property
+    def is_neighbour(self):
+        return self.row in NEIGHBOURS
 
 
 def cells():
@@ -91,10 +105,7 @@ def _model(cell, provider, stream_usage):
     if cell.framework is LangChain and factory == "openai_chat":
         return cell.framework.models.openai_chat(provider, stream_usage=stream_usage)
     if cell.row == "OpenAI-compatible":
-        from llama_index.llms.openai_like import OpenAILike
-
-        options = {"api_base": provider.openai_url, "api_key": "none", "is_chat_model": True}
-        return OpenAILike(model="deepseek-chat", **options)
+        factory = "openai_like"
     return getattr(cell.framework.models, factory)(provider)
 
 

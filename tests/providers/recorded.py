@@ -57,12 +57,13 @@ def replay(name, framework, provider, handler):
     return bool(recording["expect"]), [each for each in caught if each.category is CostWarning]
 
 
-def check(name, framework, provider):
-    handler = framework.handler(rates=Rates(**RATES, service_tiers=TIERS))
+def check(name, framework, provider, watch="calls"):
+    handler = framework.handler(rates=Rates(**RATES, service_tiers=TIERS), watch=watch)
     has_usage, warned = replay(name, framework, provider, handler)
     status, [call] = handler.tracker.status(), provider.bill
     assert (status.usage.llm_calls, status.reserved) == (1, 0)
-    if not has_usage or (framework is LangChain and name in LOST_IN_LANGCHAIN):
+    is_lost = watch == "off" and framework is LangChain and name in LOST_IN_LANGCHAIN
+    if not has_usage or is_lost:
         assert status.estimated_part == status.total_cost > 0
         assert len(warned) == 1
         if has_usage:

@@ -51,7 +51,16 @@ def test_a_stream_that_hides_its_cache_lifetimes_is_not_undercharged(provider):
     provider.reply = Reply(input_tokens=1000, cache_write_1h_tokens=900)
     block = {"type": "text", "text": "Rules.", "cache_control": {"type": "ephemeral", "ttl": "1h"}}
     model = LangChain.models.anthropic(provider)
-    with LangChain.handler(rates=Rates(**RATES)) as handler, pytest.warns(CostWarning, match="1-h"):
+    with LangChain.handler(rates=Rates(**RATES)) as watched:
+        list(model.stream([{"role": "user", "content": [block]}]))
+    assert (watched.tracker.total_cost, watched.tracker.estimated_part) == (
+        provider.cost(**RATES),
+        0,
+    )
+
+    provider.bill.clear()
+    handler = LangChain.handler(rates=Rates(**RATES), watch="off")
+    with handler, pytest.warns(CostWarning, match="1-h"):
         list(model.stream([{"role": "user", "content": [block]}]))
     assert handler.tracker.total_cost == handler.tracker.estimated_part == provider.cost(**RATES)
 

@@ -4,7 +4,7 @@ from executionkit_integrations import Rates
 from tests.providers import matrix, recorded
 from tests.providers.drivers import LangChain, LlamaIndex
 
-CELLS = [cell for cell in matrix.cells() if not cell.needs_own_environment]
+CELLS = [cell for cell in matrix.cells() if not (cell.needs_own_environment or cell.is_neighbour)]
 
 
 @pytest.mark.parametrize("awaited", [False, True], ids=["sync", "async"])
@@ -14,13 +14,15 @@ def test_each_cell_of_the_docs_table(cell, provider, awaited):
 
 
 @pytest.mark.parametrize("name", recorded.names())
-def test_recorded_replies_in_langchain(name, provider):
-    recorded.check(name, LangChain, provider)
+@pytest.mark.parametrize("watch", ["calls", "off"])
+def test_recorded_replies_in_langchain(name, provider, watch):
+    recorded.check(name, LangChain, provider, watch)
 
 
 @pytest.mark.parametrize("name", recorded.names("[!a]*"))
-def test_recorded_replies_in_llama_index(name, provider):
-    recorded.check(name, LlamaIndex, provider)
+@pytest.mark.parametrize("watch", ["calls", "off"])
+def test_recorded_replies_in_llama_index(name, provider, watch):
+    recorded.check(name, LlamaIndex, provider, watch)
 
 
 @pytest.mark.parametrize("framework", [LangChain, LlamaIndex])

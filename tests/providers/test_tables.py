@@ -204,6 +204,22 @@ def test_a_declined_attempt_with_no_output_is_billed_in_some_categories():
     assert (total_after("cyber"), total_after("bio")) == (400, 900)
 
 
+def test_a_stream_is_priced_as_the_model_that_took_it_over():
+    reader = ReplyReader()
+    reader.feed(
+        {"type": "message_start", "message": {"model": "big", "usage": {"input_tokens": 9}}}
+    )
+    answer = {"type": "fallback_message", "model": "small", "input_tokens": 8, "output_tokens": 5}
+    reader.feed({"type": "message_delta", "usage": {"output_tokens": 5, "iterations": [answer]}})
+    assert reader.reply().model == "small"
+
+
+def test_the_users_own_labels_are_not_the_providers_word():
+    labels = {"model": "free", "service_tier": "flex", "usage": "testing"}
+    reply = read_reply({"model": "big", "metadata": labels, "usage": {"input_tokens": 9}})
+    assert (reply.model, reply.usage) == ("big", CallUsage(9))
+
+
 def test_a_chunk_of_text_need_not_be_parsed():
     choice = {"delta": {"content": 'Say "usage": {'}, "finish_reason": None}
     assert not may_matter(json.dumps({"choices": [choice], "usage": None}).encode())

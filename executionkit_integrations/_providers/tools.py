@@ -1,0 +1,74 @@
+"""What the tools that a provider runs add to a reply's bill, outside its usage."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._values.usage import Reply
+from .counts import read_counts, unknown_fields
+from .fields import amount, flatten, given_fields, text_at, values_in
+from .models import billed_searches
+
+_QUERIES = (
+    "candidates.grounding_metadata.web_search_queries",
+    "candidates.grounding_metadata.image_search_queries",
+    "grounding_metadata.web_search_queries",
+    "grounding_metadata.image_search_queries",
+)
+_FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
+# Items of a Responses reply whose fee is in no count.
+_ITEMS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
+# Bedrock's guardrails and Groq's compound models are billed by counts that no rate covers.
+_FIELDS_WITH_A_FEE = ("trace.guardrail", "usage_breakdown.models")
+_MOST_QUERIES = 1000
+
+
+class ToolUse:
+    """The tools of one reply, gathered from its events."""
+
+    def __init__(self) -> None:
+        self.passes: list[Reply] = []
+        self._query_hashes: set[int] = set()  # A query is the user's text, so it is not kept.
+        self._searches = 0
+        self._unpriced_fields: set[str] = set()
+        self._unpriced_items: tuple[str, ...] = ()
+
+    @property
+    def unpriced(self) -> tuple[str, ...]:
+        """The names of the tools and fields that have a fee, but no rate."""
+        return (*sorted(self._unpriced_fields), *self._unpriced_items)
+
+    def searches(self, model: str) -> int:
+        return self._searches or billed_searches(len(self._query_hashes), model)
+
+    def note(self, fields: Mapping[str, Any]) -> None:
+        for query in (query for path in _QUERIES for query in values_in(fields, path)):
+            if str(query).strip() and len(self._query_hashes) < _MOST_QUERIES:
+                self._query_hashes.add(hash(query))
+        self._unpriced_fields |= {path for path in _FIELDS_WITH_A_FEE if values_in(fields, path)}
+        if isinstance(fields.get("output"), list) or "tool_usage" in fields:
+            self._note_response(fields)
+
+    def _note_response(self, response: Mapping[str, Any]) -> None:
+        """Each event that holds an OpenAI Response repeats all of it, so the last one counts."""
+        items = [given_fields(item) for item in values_in(response, "output")]
+        tool_usage = given_fields(response.get("tool_usage"))
+        counted = amount(given_fields(tool_usage.pop("web_search", None)).get("num_requests"))
+        self._searches = int(counted or sum(map(_is_billed_search, items)))
+        image = read_counts(tool_usage.pop("image_gen", None))
+        self.passes = [replace(image, model=_image_model(response))] if image.usage else []
+        used = {item.get("type") for item in items}
+        if self.passes:
+            used.discard("image_generation_call")
+        unpriced = tuple(name for name in _ITEMS_WITH_A_FEE if name in used)
+        self._unpriced_items = unpriced + unknown_fields(flatten(tool_usage, "tool_usage."))
+
+
+def _is_billed_search(item: Mapping[str, Any]) -> bool:
+    is_search = item.get("type") == "web_search_call"
+    return is_search and text_at(item, "action.type") not in _FREE_SEARCH_ACTIONS
+
+
+def _image_model(response: Mapping[str, Any]) -> str:
+    tools = values_in(response, "tools")
+    return text_at([tool for tool in tools if text_at(tool, "type") == "image_generation"], "model")

@@ -1,0 +1,265 @@
+"""A cost is exact only if every part of the reply has a rate, and its counts add up."""
+
+import warnings
+
+import pytest
+
+from executionkit_integrations import CostWarning, Rates
+from tests.loopback import Reply
+from tests.providers.drivers import LangChain, LlamaIndex, run
+
+both_frameworks = pytest.mark.parametrize("framework", [LangChain, LlamaIndex])
+whole_and_streamed = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+
+CHEAP = Rates.per_million(input=1, output=2)
+DEAR = Rates.per_million(input=10, output=20)
+COUNTS = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
+RESPONSE_COUNTS = {
+    "input_tokens": 1000,
+    "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+    "output_tokens": 100,
+    "output_tokens_details": {"reasoning_tokens": 0},
+    "total_tokens": 1100,
+}
+GEMINI_COUNTS = {"promptTokenCount": 1000, "candidatesTokenCount": 100, "totalTokenCount": 1100}
+
+
+@pytest.fixture
+def charge(provider):
+    """Makes a call twice. Returns the cost of one, whether it is exact, and the warnings."""
+
+    def call_twice(framework, api, reply, rates, streamed=False, **options):
+        provider.reply = reply
+        if (framework, api) == (LangChain, "openai_chat"):
+            options["stream_usage"] = True
+        model = getattr(framework.models, api)(provider, **options)
+        records = []
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            framework.handler(rates=rates) as handler,
+        ):
+            warnings.simplefilter("always", CostWarning)
+            handler.tracker.subscribe(records.append)
+            for _ in range(2):
+                run(framework, model, streamed=streamed)
+        assert handler.tracker.estimated_part in (0, handler.tracker.total_cost)
+        assert [record.estimated for record in records] == [handler.tracker.estimated_part > 0] * 2
+        warned = [str(each.message) for each in caught if each.category is CostWarning]
+        return handler.tracker.total_cost / 2, not handler.tracker.estimated_part, warned
+
+    return call_twice
+
+
+def tokens(**fields):
+    return Reply(input_tokens=1000, output_tokens=100, **fields)
+
+
+@both_frameworks
+@pytest.mark.parametrize(
+    ("served", "rates", "cost"),
+    [
+        ("big-2025-01-01", {"gpt-4o": CHEAP, "big": DEAR}, 0.012),
+        ("big-one", {"gpt-4o": CHEAP, "big-*": DEAR}, 0.012),
+        ("gpt-4o-2024-08-06", {"gpt-4o": CHEAP, "gpt-*": DEAR}, 0.0012),
+        ("openai/gpt-4o-2024-08-06", {"gpt-4o": CHEAP}, 0.0012),
+        ("gpt-5", {"gpt-*": CHEAP}, 0.0012),
+        ("anything", CHEAP, 0.0012),
+    ],
+)
+def test_the_model_that_answered_sets_the_rate(charge, framework, served, rates, cost):
+    assert charge(framework, "openai_chat", tokens(model=served), rates) == (cost, True, [])
+
+
+@both_frameworks
+@pytest.mark.parametrize("others", [{}, {"*": DEAR}, {"gpt-*": DEAR}])
+def test_another_model_with_no_key_is_charged_as_the_one_asked_for(charge, framework, others):
+    rates = {"gpt-4o": CHEAP, **others}
+    cost, exact, [warning] = charge(framework, "openai_chat", tokens(model="gpt-4o-mini"), rates)
+    assert (cost, exact) == (0.0012, False)
+    assert "rates['gpt-4o-mini']" in warning
+
+
+@both_frameworks
+@whole_and_streamed
+def test_an_azure_deployment_is_no_cause_to_warn(charge, framework, streamed):
+    reply, rates = tokens(model="gpt-4.1-2025-04-14"), {"my-deployment": CHEAP}
+    assert charge(framework, "azure", reply, rates, streamed) == (0.0012, True, [])
+
+
+@both_frameworks
+def test_a_routers_fee_comes_on_top_of_the_model_that_answered(charge, framework):
+    rates = {"gpt-4o": Rates.per_million(input=10, output=20, router_input=0.14), "nano": CHEAP}
+    assert charge(framework, "openai_chat", tokens(model="nano"), rates) == (0.00134, True, [])
+
+
+@both_frameworks
+def test_a_routers_stated_cost_beats_the_rates_of_the_model_that_answered(charge, framework):
+    rates = {"gpt-4o": Rates.per_million(input=10, output=20, stated_cost=True), "nano": CHEAP}
+    reply = Reply(model="nano", stated_usage=COUNTS | {"cost": "0.5", "novel_tokens": 3})
+    assert charge(framework, "openai_chat", reply, rates) == (0.5, True, [])
+
+
+@both_frameworks
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("api", "usage", "name"),
+    [
+        ("openai_chat", COUNTS | {"gpu_seconds": 3}, "gpu_seconds"),
+        ("openai_chat", COUNTS | {"fees": {"tools": "0.02"}}, "fees.tools"),
+        ("openai_chat", COUNTS | {"prompt_tokens_details": {"scent_tokens": 7}}, "scent_tokens"),
+        ("openai_responses", RESPONSE_COUNTS | {"num_sources_used": 4}, "num_sources_used"),
+    ],
+)
+def test_an_unknown_count_is_named_once(charge, framework, api, usage, name, streamed):
+    reply = Reply(stated_usage=usage)
+    cost, exact, [warning] = charge(framework, api, reply, CHEAP, streamed)
+    assert (cost, exact) == (0.0012, False)
+    assert name in warning
+
+
+@both_frameworks
+@whole_and_streamed
+@pytest.mark.parametrize(
+    "usage",
+    [
+        COUNTS | {"gpu_seconds": 0, "queue_time": 0.2, "region": "west", "is_warm": True},
+        {"prompt_tokens": "1000", "completion_tokens": "100"},
+        {"prompt_tokens": 1000.0, "completion_tokens": 100.0, "total_tokens": "1100"},
+        COUNTS | {"completion_tokens": 1, "completion_tokens_details": {"reasoning_tokens": 99}},
+    ],
+    ids=["harmless fields", "strings", "floats", "reasoning beside the output"],
+)
+def test_odd_but_sound_usage_is_exact(charge, framework, usage, streamed):
+    reply = Reply(stated_usage=usage)
+    assert charge(framework, "openai_chat", reply, CHEAP, streamed) == (0.0012, True, [])
+
+
+@both_frameworks
+@pytest.mark.parametrize(
+    ("api", "usage", "cost"),
+    [
+        ("openai_chat", COUNTS | {"total_tokens": 600}, 0.0012),
+        ("openai_chat", COUNTS | {"prompt_tokens_details": {"cached_tokens": 3000}}, 0.0042),
+        ("openai_chat", COUNTS | {"completion_tokens_details": {"reasoning_tokens": 900}}, 0.003),
+        ("gemini", GEMINI_COUNTS | {"totalTokenCount": 1500}, 0.002),
+    ],
+)
+def test_counts_that_do_not_add_up_are_an_estimate(charge, framework, api, usage, cost):
+    charged, exact, [warning] = charge(framework, api, Reply(stated_usage=usage), CHEAP)
+    assert (charged, exact) == (cost, False)
+    assert "do not add up" in warning
+
+
+@both_frameworks
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("api", "fields", "tier"),
+    [
+        ("bedrock", {"fields": {"performanceConfig": {"latency": "optimized"}}}, "optimized"),
+        ("gemini", {"headers": {"X-Gemini-Service-Tier": "priority"}}, "priority"),
+        (
+            "gemini",
+            {"stated_usage": GEMINI_COUNTS | {"trafficType": "ON_DEMAND_PRIORITY"}},
+            "priority",
+        ),
+    ],
+)
+def test_a_tier_is_priced_wherever_it_is_named(charge, framework, api, fields, tier, streamed):
+    rates = Rates.per_million(input=1, output=2, service_tiers={tier: 2})
+    assert charge(framework, api, tokens(**fields), rates, streamed) == (0.0024, True, [])
+
+
+@both_frameworks
+@whole_and_streamed
+def test_long_lived_cache_writes_have_their_own_rate(charge, framework, streamed):
+    lifetimes = {"ttl_12h_tokens": 600, "ttl_30m_tokens": 200}
+    writes = {
+        "cached_tokens": 0,
+        "cache_write_tokens": 800,
+        "cache_write_tokens_details": lifetimes,
+    }
+    reply = Reply(stated_usage=RESPONSE_COUNTS | {"input_tokens_details": writes})
+    given = {"input": 1, "output": 2, "cache_write": 1.25}
+    rates = Rates.per_million(**given, cache_write_12h=2)
+    assert charge(framework, "openai_responses", reply, rates, streamed) == (0.00185, True, [])
+    cost, exact, [warning] = charge(
+        framework, "openai_responses", reply, Rates.per_million(**given), streamed
+    )
+    assert (cost, exact) == (0.0014, False)
+    assert "cache_write_12h=" in warning
+
+
+@both_frameworks
+def test_cached_audio_has_its_own_rate(charge, framework):
+    usage = GEMINI_COUNTS | {
+        "cachedContentTokenCount": 500,
+        "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": 400}],
+        "cacheTokensDetails": [{"modality": "AUDIO", "tokenCount": 300}],
+    }
+    rates = Rates.per_million(
+        input=1, output=2, audio_input=4, cache_read=0.1, cache_read_audio=0.4
+    )
+    assert charge(framework, "gemini", Reply(stated_usage=usage), rates) == (0.00114, True, [])
+
+
+@both_frameworks
+@whole_and_streamed
+def test_the_image_tool_is_priced_as_its_own_model(charge, framework, streamed):
+    drawn = {
+        "input_tokens": 50,
+        "input_tokens_details": {"text_tokens": 10, "image_tokens": 40},
+        "output_tokens": 1000,
+        "output_tokens_details": {"image_tokens": 1000},
+    }
+    tool = {"type": "image_generation", "model": "painter"}
+    reply = tokens(fields={"tools": [tool], "tool_usage": {"image_gen": drawn}})
+    painter = Rates.per_million(input=5, image_input=10, output=0, image_output=40, per_request=9)
+    rates = {"gpt-4o": CHEAP, "painter": painter}
+    assert charge(framework, "openai_responses", reply, rates, streamed) == (0.04165, True, [])
+
+
+@both_frameworks
+@pytest.mark.parametrize(("model", "cost"), [("gemini-2.5-flash", 0.01), ("gemini-3-flash", 0.03)])
+def test_gemini_bills_searches_by_its_generation(charge, framework, model, cost):
+    rates = Rates(input=0, output=0, per_search=0.01)
+    assert charge(framework, "gemini", tokens(searches=3), rates, model=model) == (cost, True, [])
+
+
+@whole_and_streamed
+def test_a_cost_in_a_streams_header_gives_way_to_its_last_chunk(charge, streamed):
+    early = {"x-litellm-response-cost": "0"}
+    reply = Reply(headers=early, stated_usage=COUNTS | {"cost": 0.25})
+    rates = Rates.per_million(input=1, output=2, stated_cost=True)
+    assert charge(LangChain, "openai_chat", reply, rates, streamed) == (0.25, True, [])
+
+
+def attempt(kind, model, output):
+    return {"type": kind, "model": model, "input_tokens": 1000, "output_tokens": output}
+
+
+@whole_and_streamed
+@pytest.mark.parametrize(("declined_after", "cost"), [(0, 0.0012), (50, 0.0122)])
+def test_an_attempt_before_a_fallback_is_billed_if_it_wrote(charge, declined_after, cost, streamed):
+    attempts = [
+        attempt("message", "big", declined_after),
+        attempt("fallback_message", "small", 100),
+    ]
+    usage = {"input_tokens": 1000, "output_tokens": 100, "iterations": attempts}
+    reply, rates = Reply(model="small", stated_usage=usage), {"big": DEAR, "small": CHEAP}
+    assert charge(LangChain, "anthropic", reply, rates, streamed, model="big") == (cost, True, [])
+
+
+@whole_and_streamed
+@pytest.mark.parametrize(("category", "cost"), [("cyber", 0), (None, 0), ("bio", 0.001)])
+def test_a_refusal_before_any_output_is_billed_by_its_category(charge, category, cost, streamed):
+    details = {"stop_details": {"type": "refusal", "category": category}}
+    reply = Reply(text="", input_tokens=1000, finish_reason="refusal", fields=details)
+    assert charge(LangChain, "anthropic", reply, CHEAP, streamed) == (cost, True, [])
+
+
+def test_an_advisor_with_no_key_is_named(charge):
+    passes = [attempt("advisor_message", "sage", 100)]
+    reply = Reply(stated_usage={"input_tokens": 1000, "output_tokens": 100, "iterations": passes})
+    cost, exact, [warning] = charge(LangChain, "anthropic", reply, {"big": CHEAP}, model="big")
+    assert (cost, exact) == (0.0024, False)
+    assert "rates['sage']" in warning
