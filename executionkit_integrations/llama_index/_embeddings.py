@@ -28,6 +28,7 @@ from ._internals.events import Event
 from ._internals.patching import Function
 from ._scope import Scope, callbacks_of
 from ._spans import Span
+from ._surroundings import surroundings
 
 _ESTIMATE = Reply(
     doubt="this embedding model does not pass on its provider's count. "
@@ -159,7 +160,7 @@ def end(event: Event) -> BudgetExceededError | None:
 
 def _count_afterwards(event: Event, model: object) -> BudgetExceededError | None:
     """Some code other than the methods that we wrap has sent this request."""
-    scope, _ = _runs.surroundings(model, event.handlers)
+    scope, _ = surroundings(model, event.handlers)
     if scope is None:
         return None
     content = Content([str(chunk) for chunk in event.payload[EventPayload.CHUNKS]])
@@ -245,8 +246,9 @@ def _plan(
         return None  # One of these methods often calls another.
     if outer is None and span is None and _is_sent_for_async_method(model):
         return None
-    _spans.mark_counted()
-    scope, _ = _runs.surroundings(model, callbacks_of(model))
+    if span:
+        span.is_counted = True
+    scope, _ = surroundings(model, callbacks_of(model))
     if outer:  # That method only passes its texts on to this one.
         outer.call.release()
         scope = scope.inside(outer.scope) if scope else outer.scope

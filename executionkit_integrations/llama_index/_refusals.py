@@ -9,13 +9,13 @@ from llama_index.core.chat_engine.types import StreamingAgentChatResponse
 from .._meter.block import Block
 from .._values.errors import BudgetError
 from . import _spans
-from ._internals.frames import ended_a_run_unawaited, was_caught_by_the_user
+from ._internals.frames import stopped_short_of_the_caller, was_caught_by_the_user
 from ._scope import BLOCK
 from ._spans import Span
 
 _Error = TypeVar("_Error", bound=BudgetError)
 
-_ENDED_A_RUN = "_ended_a_run"
+_WAS_RAISED = "_was_raised"
 
 
 def noted(error: _Error) -> _Error:
@@ -54,11 +54,11 @@ def leave(span: Span, result: object, error: BaseException | None) -> None:
     ends_a_run = run is not None and error is refusal
     outermost = run if run and ends_a_run else span
     for block in _blocks_inside(outermost.block, outermost.parent):
-        if error is None or ends_a_run:
-            if block is innermost or block.is_concerned_by(refusal):
-                block.swallowed = refusal
-                vars(refusal)[_ENDED_A_RUN] = ends_a_run
-        elif error is refusal:
+        is_concerned = block is innermost or block.is_concerned_by(refusal)
+        if is_concerned and (error is None or error is refusal):
+            block.swallowed = refusal
+            vars(refusal)[_WAS_RAISED] = error is refusal
+        elif error is refusal and not ends_a_run:
             block.swallowed = None
 
 
@@ -69,10 +69,10 @@ def forget_those_with_a_fallback(span: Span | None) -> None:
             each.refusal = None
 
 
-def forget_if_awaited(block: Block | None) -> None:
-    """A workflow's error that has reached the caller is not raised again."""
-    error = block and block.swallowed
-    if block and error and vars(error).get(_ENDED_A_RUN) and not ended_a_run_unawaited(error):
+def forget_if_delivered(block: Block | None) -> None:
+    """An error that left every span has reached the caller, unless its traceback says not."""
+    error = block.swallowed if block else None
+    if block and error and vars(error).get(_WAS_RAISED) and not stopped_short_of_the_caller(error):
         block.swallowed = None
 
 

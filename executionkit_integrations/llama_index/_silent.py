@@ -17,6 +17,7 @@ from ._internals import frames, models
 from ._request import add_messages
 from ._scope import Scope, callbacks_of
 from ._spans import Span
+from ._surroundings import surroundings
 
 
 def request_in(span: Span, arguments: Mapping[str, Any], step: str) -> Request:
@@ -42,7 +43,7 @@ def leave(span: Span, arguments: Mapping[str, Any], result: object) -> None:
     stream = frames.stream_in(result)
     if stream and is_structured and not models.is_unknown_method(span.model, span.method):
         return  # It will show its request when it is read.
-    scope, outer = _runs.surroundings(span.model, callbacks_of(span.model))
+    scope, outer = surroundings(span.model, callbacks_of(span.model))
     if scope is None or (outer and outer.call):
         return
     request = request_in(span, arguments, scope.step)

@@ -16,6 +16,7 @@ from ._internals import clients
 from ._internals.patching import Function
 from ._scope import Scope, callbacks_of
 from ._spans import Span
+from ._surroundings import surroundings
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Prediction:
 
 
 def enter(span: Span, arguments: Mapping[str, Any]) -> None:
-    scope, outer = _runs.surroundings(span.model, callbacks_of(span.model))
+    scope, outer = surroundings(span.model, callbacks_of(span.model))
     if scope:
         span.work = Prediction(arguments, scope, outer)
         clients.wrap_structured_methods(span.model, _counted, _acounted)

@@ -1,14 +1,15 @@
 """Tells the watcher whose request is being sent."""
 
 from .._wire import Claim, add_finder, install
-from . import _refusals, _runs, _spans
+from . import _refusals, _spans
 from ._scope import Scope, callbacks_of
+from ._surroundings import owner, surroundings
 
 __all__ = ["install"]
 
 
 def _find_claim() -> Claim | None:
-    run = _runs.owner()
+    run = owner()
     if run and run.call:
         return Claim(
             run.call.meters,
@@ -35,7 +36,7 @@ def _scope_of_stray_request() -> Scope | None:
     spans = list(_spans.around_here())
     model = next((span.model for span in spans if span.model is not None), None)
     handlers = [each for span in spans for each in callbacks_of(span.instance or span.model)]
-    scope, _ = _runs.surroundings(model, handlers)
+    scope, _ = surroundings(model, handlers)
     return scope
 
 
@@ -46,7 +47,7 @@ def _is_in_a_models_own_code() -> bool:
 
 def _note_watched() -> None:
     _spans.mark_counted()
-    run = _runs.owner()
+    run = owner()
     if run:
         run.is_watched = True
 

@@ -292,6 +292,15 @@ async def test_a_block_raises_what_an_extractor_swallowed(method, provider, llm)
     assert provider.requests == []
 
 
+@pytest.mark.parametrize("method", ["process_nodes", "aprocess_nodes"])
+async def test_a_block_raises_what_an_extractor_swallowed_outside_a_pipeline(method, llm):
+    extractor = KeywordExtractor(llm=llm, show_progress=False, raise_on_error=False)
+    answers = []
+    with pytest.raises(BudgetExceededError), make_handler(max_cost=0):
+        answers.append(await finish(getattr(extractor, method)([TextNode(text="Paris")])))
+    assert len(answers) == 1
+
+
 async def test_parallel_refusals_behind_one_that_was_caught_are_not_raised_again(provider, llm):
     extractor = KeywordExtractor(llm=llm, show_progress=False)
     pipeline = IngestionPipeline(transformations=[extractor], disable_cache=True)

@@ -1,6 +1,7 @@
 """If something that we lean on moves, the cap holds or a warning says what is lost."""
 
 import asyncio
+import inspect
 from contextlib import contextmanager
 
 import pytest
@@ -242,3 +243,24 @@ def test_the_request_methods_of_an_embedding_model_on_the_wire(provider, monkeyp
         with pytest.raises(BudgetExceededError):
             Renamed(embed_dim=1).get_text_embedding("Two words")
     assert_exact(handler, provider, calls=1)
+
+
+@pytest.mark.parametrize("watch", ["calls", "off"])
+def test_the_events_of_a_streams_chunks(watch, provider, llm, monkeypatch):
+    handler = make_handler(watch=watch)
+    monkeypatch.setattr(get_dispatcher(), "event_handlers", [])
+    with handler:
+        list(llm.stream_complete("Hello"))
+    assert_exact(handler, provider, calls=1)
+
+
+def test_the_client_getters_of_openais_embeddings(provider, monkeypatch):
+    monkeypatch.setattr(embeddings, "hear_openai_replies", lambda model, listener: None)
+    model = models.openai_embeddings(provider)
+    model.reuse_client = False
+    monkeypatch.setattr(type(model), "_get_client", inspect.unwrap(type(model)._get_client))
+    with make_handler() as handler:
+        model.get_text_embedding("Hello")
+    assert_exact(handler, provider, calls=1)
+    with make_handler(watch="off"), pytest.warns(CostWarning, match="estimate"):
+        model.get_text_embedding("Hello")

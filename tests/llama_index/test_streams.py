@@ -117,6 +117,16 @@ def test_a_stream_that_is_sent_but_never_read_is_estimated(provider):
     assert_estimated(handler, 20)
 
 
+async def test_bedrocks_thread_sends_an_async_stream_that_is_never_read(provider):
+    llm = models.bedrock(provider, max_tokens=20)
+    with provider.hold(), make_handler() as handler:
+        stream = await llm.astream_chat(MESSAGES)
+        await until(lambda: provider.requests)
+        with pytest.warns(CostWarning, match="ended early"):
+            del stream
+    assert_estimated(handler, 20)
+
+
 async def test_a_cancelled_call_is_charged_its_expected_cost(provider, llm):
     with provider.hold(), make_handler() as handler:
         task = asyncio.create_task(llm.acomplete("Hello"))

@@ -74,10 +74,11 @@ def replay_a_cache_read_that_only_the_first_event_has(provider):
     provider.replay(body, "text/event-stream", cache_read_tokens=90, **REPLY)
 
 
+@pytest.mark.parametrize("watch", ["calls", "off"])
 @pytest.mark.parametrize("method", ["stream_chat", "astream_complete"])
-async def test_a_stream_keeps_what_only_its_first_event_says(method, provider, llm):
+async def test_a_stream_keeps_what_only_its_first_event_says(method, watch, provider, llm):
     replay_a_cache_read_that_only_the_first_event_has(provider)
-    with make_handler() as handler:
+    with make_handler(watch=watch) as handler:
         await call(llm, method)
     assert handler.tracker.usage.cache_read_tokens == 90
     assert [row["model"] for row in handler.tracker.report().to_dicts()] == ["served"]
@@ -184,3 +185,14 @@ def test_a_copy_stays_attached(provider, llm):
 def test_the_clients_have_the_methods_that_are_wrapped(llm):
     for path in (*clients.ANTHROPIC_STREAMS, *clients.STRUCTURED_METHODS["Anthropic"][0]):
         assert callable(attrgetter(path)(llm))
+
+
+def test_a_stream_whose_client_has_moved_is_exact_or_says_that_it_is_not(
+    provider, llm, monkeypatch
+):
+    monkeypatch.setattr(clients, "ANTHROPIC_STREAMS", ("moved", "moved"))
+    with make_handler() as handler:
+        list(llm.stream_chat(MESSAGES))
+    assert_exact(handler, provider, calls=1)
+    with make_handler(watch="off"), pytest.warns(CostWarning, match="first event"):
+        list(llm.stream_chat(MESSAGES))

@@ -95,12 +95,12 @@ def replies_lost_to(error: BaseException) -> Iterator[object]:
             yield frame.f_locals.get("response")
 
 
-def ended_a_run_unawaited(error: BaseException) -> bool:
-    """Whether a workflow's error has stayed inside the workflow's own tasks."""
+def stopped_short_of_the_caller(error: BaseException) -> bool:
+    """Whether an error has stayed inside a workflow's own tasks, or an extractor has caught it."""
     frame = _catcher_of(error)
     if frame is None or frame.f_code.co_name == "__await__":
         return False
-    return _module_of(frame).startswith("workflows.")
+    return _module_of(frame).startswith(("workflows.", "llama_index.core.extractors.interface"))
 
 
 def was_caught_by_the_user(error: BaseException) -> bool:

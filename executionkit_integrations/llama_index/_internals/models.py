@@ -69,9 +69,11 @@ def sent_options(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {"tools": kwargs.get("tools")} | {k: v for k, v in config.items() if v}
     if family == "Ollama":
         return {"tools": kwargs.get("tools"), **model.additional_kwargs}
+    options = dict(kwargs)
     if family in _OPTIONS_METHODS:
-        kwargs = getattr(model, _OPTIONS_METHODS[family])(**kwargs)
-    options = {**kwargs, **(kwargs.get("extra_body") or {}), "extra_body": None}
+        options = dict(getattr(model, _OPTIONS_METHODS[family])(**kwargs))
+    # The SDK lays `extra_body` over the other options.
+    options.update(options.pop("extra_body", None) or {})
     if family == "BedrockConverse":
         options["thinking"] = model.thinking or options.get("thinking")
         # The class joins its own inferenceConfig and the user's by adding their numbers.

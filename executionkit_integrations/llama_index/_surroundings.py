@@ -1,0 +1,42 @@
+"""What the code at this point is part of: the handlers that cover it, and the open runs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from . import _spans
+from ._internals import gate
+from ._internals.events import Event
+from ._runs import LAST_WITHOUT_SPAN, Run, open_runs, runs_by_span, runs_that_may_use_a_thread
+from ._scope import BLOCK, Scope, ours_among
+
+
+def surroundings(
+    model: object, handlers: Iterable[object], event: Event | None = None
+) -> tuple[Scope | None, Run | None]:
+    """Who counts a call that starts here, if anyone, and the open run that it is inside."""
+    span = _spans.current()
+    attached = [*ours_among(handlers), *gate.attached_to(model)]
+    scope = Scope(BLOCK.get(), attached, span.step if span else "")
+    for maker in _spans.makers.around_here():
+        scope = scope.inside(Scope(maker.block, (), ""))
+        scope = replace(scope, step=maker.step or scope.step)
+    outer = next(_open_runs_around(), None)
+    if event and span and not (outer or span.parent):
+        outer = next((run for run in runs_that_may_use_a_thread(model, event) if run.call), None)
+    if outer:
+        scope = scope.inside(outer.scope)
+    return (scope if scope.block or scope.attached else None), outer
+
+
+def owner() -> Run | None:
+    """The open run whose model is sending from here."""
+    # In Bedrock's thread the span may have ended, though its run is still open.
+    in_span = runs_by_span.get(_spans.current_id())
+    without_span = open_runs.get(LAST_WITHOUT_SPAN.get())
+    runs = [run for run in (in_span, *_open_runs_around(), without_span) if run]
+    return next((run for run in runs if run.call), runs[0] if runs else None)
+
+
+def _open_runs_around() -> Iterator[Run]:
+    works = (span.work for span in _spans.around_here())
+    return (work for work in works if isinstance(work, Run) and work.is_open)
