@@ -1,6 +1,6 @@
 """One handler's rates and rules, apart from any framework."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -15,6 +15,9 @@ from .._tracker.tracker import CostTracker
 from .._values.errors import BudgetError, StoreUnavailableError
 
 Watch = Literal["calls", "all", "off"]
+
+# The watcher, which is a layer above, adds the function that puts its wraps in place.
+wrap_installers: list[Callable[[], None]] = []
 
 
 class Meter(Payer):
@@ -45,6 +48,12 @@ class Meter(Payer):
     @property
     def budget_ids(self) -> Sequence[BudgetId]:
         return [budget.id for budget in self.budget.upwards()]
+
+    def keep_watching(self) -> None:
+        """Before calls go: another package may have taken our wraps off with its own patches."""
+        if self.watch != "off":
+            for install in wrap_installers:
+                install()
 
     def is_free(self, model: str) -> bool:
         """Whether every rate of this model was given as 0."""
