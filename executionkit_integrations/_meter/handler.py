@@ -125,6 +125,7 @@ class Handler(Metered):
     _BLOCK: ClassVar[ContextVar[Block | None]]
 
     def __enter__(self) -> Self:
+        self._meter.keep_watching()
         block = Block(self, self._BLOCK.get())
         block.note_entry()
         self._set_block(block)
