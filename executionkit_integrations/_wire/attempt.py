@@ -1,11 +1,10 @@
 """One HTTP request to a model, from the cap's verdict on it to the end of its reply."""
 
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from .._meter.call import Call
 from .._meter.meter import Meter
@@ -20,8 +19,8 @@ from .body import Asked, Body
 
 _SENDING: ContextVar[tuple["Attempt", ...]] = ContextVar("executionkit_attempts", default=())
 
-_lock = threading.Lock()
-_about_to_send: WeakSet[Call] = WeakSet()  # A call is not sending yet while it waits for room.
+# A call is not sending yet while it waits for room. `setdefault` lets only one thread in.
+_about_to_send: WeakKeyDictionary[Call, object] = WeakKeyDictionary()
 
 
 class BilledErrorReply(Exception):
@@ -46,11 +45,13 @@ def attempts_around() -> list["Attempt"]:
 
 def take_turn(call: Call) -> bool:
     """Whether the call is free to send. If so, it is no longer free for any other request."""
-    with _lock:
-        if call.is_sending or call in _about_to_send:
-            return False
-        _about_to_send.add(call)
-        return True
+    turn = object()
+    if _about_to_send.setdefault(call, turn) is not turn:
+        return False
+    if call.is_sending:
+        del _about_to_send[call]
+        return False
+    return True
 
 
 class Attempt:
@@ -84,7 +85,7 @@ class Attempt:
         self._unreported: list[Call] = []  # Those that have yet to hear how the attempt ended.
         self._body: Body | None = None  # None until the reply comes, or if it cannot be read.
         self._is_answered = False
-        self._may_await = False
+        self._awaiting_blocks = 0  # How many `off_the_loop` blocks are open.
         self._failures: list[_Failure] = []  # Of strays, until they can be settled by awaiting.
         for stray in strays:
             stray.is_reader_away = lambda: self._is_answered and not self.is_reading
@@ -106,11 +107,11 @@ class Attempt:
     @asynccontextmanager
     async def off_the_loop(self) -> AsyncIterator[None]:
         """A stray that fails in this block is settled at its end, without blocking the loop."""
-        self._may_await = True
+        self._awaiting_blocks += 1
         try:
             yield
         finally:
-            self._may_await = False
+            self._awaiting_blocks -= 1
             while self._failures:
                 failure = self._failures.pop()
                 with self._guarding():
@@ -206,8 +207,8 @@ class Attempt:
                 raise self._prepare_refusal(error) from error.__cause__
             raise
         finally:
-            with _lock:
-                _about_to_send.difference_update(self.calls)
+            for call in self.calls:
+                _about_to_send.pop(call, None)
 
     @contextmanager
     def _guarding(self) -> Iterator[None]:
@@ -288,7 +289,7 @@ class Attempt:
         self._tell(lambda call: call.lost(error) if is_billed else call.rejected())
         self._unreported = []
         for stray in self._strays:
-            if self._may_await:
+            if self._awaiting_blocks:
                 self._failures.append(_Failure(stray, error, is_billed))
             else:
                 with self._guarding():

@@ -18,6 +18,7 @@ class Claim:
         meters: Those that cover the code, outermost first.
         call: The open call that the code is part of, if any.
         step: The step under which to report a request that is not that call's.
+        tags: Its tags, likewise.
         is_model_call: Whether the code is a model's, though the framework opened no call for it.
             Its request then counts under watch="calls" too.
         is_wrapper: Whether the call only passes on to the other framework's model.
@@ -29,6 +30,7 @@ class Claim:
     meters: Sequence[Meter]
     call: Call | None = None
     step: str = ""
+    tags: Sequence[str] = ()
     is_model_call: bool = False
     is_wrapper: bool = False
     error_bases: Sequence[type] = ()

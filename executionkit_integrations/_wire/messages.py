@@ -36,6 +36,13 @@ def fault(error: Exception) -> str:
     )
 
 
+def not_patched(module: str, error: Exception) -> str:
+    return (
+        f"The watcher cannot wrap {module} ({error!r}), so it will miss the retries and direct "
+        "SDK calls that use it. The framework's figures still count."
+    )
+
+
 def warn(meters: Iterable[Meter], message: str) -> None:
     for meter in meters:
         if meter.watch != "off":

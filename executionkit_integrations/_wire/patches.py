@@ -2,13 +2,18 @@
 
 import functools
 import importlib
+import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .._meter.meter import wrap_installers
+from .._values.errors import CostWarning
+from . import messages
 from .libraries import aiohttp, botocore, httpx
 
 _Method = Callable[..., Any]
@@ -40,10 +45,10 @@ _originals: WeakKeyDictionary[_Method, _Method] = WeakKeyDictionary()  # By our 
 def install() -> None:
     """Wrap each library that is installed. A repeat puts back a wrap that was taken off.
 
-    A wrap that somebody else's hides is wrapped again, and the inner one then does nothing.
+    That happens when a package that patched a method before us restores it. If another's wrap
+    hides ours, we wrap again, and the inner one then does nothing.
     """
-    for patch, module in _installed():
-        owner = getattr(module, patch.owner)
+    for patch, module, owner in _installed():
         if _needs_wrap(vars(owner)[patch.method]):
             with _lock:
                 _wrap(patch, module, owner)
@@ -52,8 +57,7 @@ def install() -> None:
 def uninstall() -> None:
     """Take off each wrap, unless somebody else's is on top of it."""
     with _lock:
-        for patch, module in _installed():
-            owner = getattr(module, patch.owner)
+        for patch, _, owner in _installed():
             method = vars(owner)[patch.method]
             if _is_ours(method):
                 setattr(owner, patch.method, _originals.pop(method))
@@ -70,19 +74,30 @@ def _wrap(patch: _Patch, module: ModuleType, owner: type) -> None:
 
 def _needs_wrap(method: _Method) -> bool:
     # A test's mock is not given `self`, and sends nothing.
-    return hasattr(type(method), "__get__") and not _is_ours(method)
+    if _is_ours(method) or not hasattr(type(method), "__get__"):
+        return False
+    return not _is_ours(inspect.unwrap(method, stop=_is_ours))
 
 
 def _is_ours(method: _Method) -> bool:
-    return any(method is wrapped for wrapped in list(_originals))
+    return type(method) is FunctionType and method in _originals
 
 
 @functools.cache
-def _installed() -> list[tuple[_Patch, ModuleType]]:
+def _installed() -> list[tuple[_Patch, ModuleType, type]]:
     found = []
     for patch in _PATCHES:
         try:
-            found.append((patch, importlib.import_module(patch.module)))
-        except ImportError:
+            module = importlib.import_module(patch.module)
+            owner = getattr(module, patch.owner)
+            vars(owner)[patch.method]
+        except ModuleNotFoundError:
             continue
+        except Exception as error:
+            warnings.warn(messages.not_patched(patch.module, error), CostWarning, stacklevel=2)
+        else:
+            found.append((patch, module, owner))
     return found
+
+
+wrap_installers.append(install)

@@ -39,6 +39,7 @@ def _claim_of_run(run: Run) -> Claim:
         run.call.meters,
         run.call,
         run.scope.step,
+        run.scope.tags,
         error_bases=_refusals.BASES,
         note_refusal=run.scope.note_refusal,
         note_watched=partial(_note_watched, run),
@@ -66,6 +67,7 @@ def _claim_of_stray(manager: Any) -> Claim | None:
     return Claim(
         _meters_of_stray(scope),
         step=scope.step,
+        tags=scope.tags,
         error_bases=_refusals.BASES,
         note_refusal=scope.note_refusal,
     )

@@ -52,7 +52,7 @@ def _attempt_for(request: Any) -> Attempt | None:
     if request.method != "POST":
         return None
     url = urlsplit(request.url)
-    return attempt_for(Post(url.hostname or "", url.path, request.headers, request.body))
+    return attempt_for(Post(url.hostname or "", url.path, request.headers, request.body or b""))
 
 
 class _WatchedBody:
