@@ -40,9 +40,28 @@ def test_a_loop_stops_within_one_call_of_the_cap(framework):
     assert_counted(handler, before)
 
 
-def test_the_anthropic_api_adds_up_too():
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_anthropic_api_adds_up_too(streamed):
     model = LangChain.models.anthropic(server.url(), model=server.model_name(), max_tokens=12)
     before = server.counters()
     with LangChain.handler(**RATES) as handler:
-        model.invoke("Name a mountain.")
+        run(LangChain, model, streamed=streamed, prompt=f"Name a mountain. ({streamed})")
+    assert_counted(handler, before)
+
+
+@pytest.mark.parametrize("framework", [LangChain, LlamaIndex])
+def test_direct_sdk_calls_add_up_through_the_watcher(framework):
+    from anthropic import Anthropic
+    from openai import OpenAI
+
+    messages = [{"role": "user", "content": f"Name a lake, {framework.name}."}]
+    request = {"model": server.model_name(), "messages": messages, "max_tokens": 12}
+    chat = OpenAI(base_url=f"{server.url()}/v1", api_key="none").chat.completions
+    claude = Anthropic(base_url=server.url(), api_key="none").messages
+    before = server.counters()
+    with framework.handler(**RATES, watch="all") as handler:
+        chat.create(**request)
+        list(chat.create(**request, stream=True, stream_options={"include_usage": True}))
+        claude.create(**request)
+        list(claude.create(**request, stream=True))
     assert_counted(handler, before)

@@ -1,0 +1,187 @@
+"""The watcher beside other packages that patch the HTTP libraries, set up in either order."""
+
+import asyncio
+import json
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+
+import httpx
+import httpx2
+import pytest
+
+from executionkit_integrations import BudgetExceededError, Rates
+from executionkit_integrations._wire.patches import uninstall
+from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations.llama_index import LlamaIndexCostHandler
+from tests.loopback import Reply, langchain_models, llama_index_models
+from tests.loopback.server import Server
+from tests.providers.drivers import LlamaIndex
+from tests.wire.helpers import (
+    CHAT,
+    RATES,
+    assert_exact,
+    bill,
+    cost_warnings,
+    gemini_client,
+    openai_client,
+)
+
+
+@contextmanager
+def sentry(tmp_path):
+    import sentry_sdk
+    from sentry_sdk.integrations.httpx import HttpxIntegration
+    from sentry_sdk.integrations.httpx2 import Httpx2Integration
+
+    # Sentry never takes its wraps off, and makes them once for each process.
+    with pytest.MonkeyPatch.context() as patch:
+        for library in (httpx, httpx2):
+            for client in (library.Client, library.AsyncClient):
+                patch.setattr(client, "send", client.send)
+        patch.setattr("sentry_sdk.integrations._processed_integrations", set())
+        integrations = [HttpxIntegration(), Httpx2Integration()]
+        sentry_sdk.init(default_integrations=False, integrations=integrations)
+        yield
+        sentry_sdk.get_global_scope().set_client(None)
+
+
+@contextmanager
+def opentelemetry(tmp_path):
+    from opentelemetry.instrumentation.httpx import HTTPXClientInstrumentor
+
+    HTTPXClientInstrumentor().instrument()
+    yield
+    HTTPXClientInstrumentor().uninstrument()
+
+
+def vcrpy(tmp_path):
+    import vcr
+
+    return vcr.use_cassette(str(tmp_path / "cassette.yaml"))
+
+
+@contextmanager
+def respx(tmp_path):
+    import respx
+
+    with respx.mock(assert_all_called=False) as router:
+        router.route().pass_through()
+        yield
+
+
+def make_calls(provider):
+    """Through httpx2, httpx, botocore and aiohttp."""
+
+    async def acall():
+        await langchain_models.openai_responses(provider).ainvoke("Hi")
+        async with gemini_client(provider).aio as gemini:
+            await gemini.models.generate_content(model="gemini-2.5-flash", contents="Hi")
+
+    langchain_models.openai_chat(provider).invoke("Hi")
+    list(langchain_models.ollama(provider).stream("Hi"))
+    langchain_models.bedrock(provider).invoke("Hi")
+    httpx.post(f"{provider.openai_url}/chat/completions", json=CHAT)
+    asyncio.run(acall())
+
+
+@pytest.mark.parametrize("neighbour", [sentry, opentelemetry, vcrpy, respx])
+@pytest.mark.parametrize("first", ["watcher", "neighbour"])
+def test_the_total_is_the_bill_while_it_patches_and_after(provider, tmp_path, neighbour, first):
+    uninstall()
+    with cost_warnings() as warned, ExitStack() as patched:
+        if first == "neighbour":
+            patched.enter_context(neighbour(tmp_path))
+        handler = LangChainCostHandler(**RATES, watch="all")
+        if first == "watcher":
+            patched.enter_context(neighbour(tmp_path))
+        with handler:
+            make_calls(provider)
+        assert_exact(handler, provider)
+        patched.close()
+        with handler:
+            make_calls(provider)
+    assert_exact(handler, provider)
+    assert (len(provider.bill), warned) == (12, [])
+
+
+def test_a_replayed_cassette_counts_like_the_recording(provider, tmp_path):
+    totals = []
+    for _ in range(2):
+        with vcrpy(tmp_path), LangChainCostHandler(**RATES, watch="all") as handler:
+            make_calls(provider)
+        totals.append(handler.tracker.total_cost)
+    assert totals == [bill(provider)] * 2
+
+
+@pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning")
+@pytest.mark.parametrize("name", ["groq", "mistral", "cohere"])
+def test_a_refusal_passes_at_once_through_other_sdks(provider, name):
+    import cohere
+    import groq
+    from mistralai.client import Mistral
+
+    create = {
+        "groq": groq.Groq(base_url=provider.url, api_key="key").chat.completions.create,
+        "mistral": Mistral(server_url=provider.url, api_key="key").chat.complete,
+        "cohere": cohere.ClientV2("key", base_url=provider.url).chat,
+    }[name]
+    handler, refusals = LangChainCostHandler(**RATES, watch="all", max_cost=0), []
+    handler.tracker.on_refusal(refusals.append)
+    with pytest.raises(BudgetExceededError), handler:
+        create(**CHAT)
+    assert (provider.requests, len(refusals)) == ([], 1)
+
+
+@pytest.mark.parametrize("way", ["with", "manager"])
+def test_llama_indexs_cohere_reranker_is_counted_and_refused(way):
+    from llama_index.core.callbacks import CallbackManager
+    from llama_index.core.schema import NodeWithScore, TextNode
+    from llama_index.postprocessor.cohere_rerank import CohereRerank
+
+    results = [{"index": 0, "relevance_score": 0.9}]
+    reply = json.dumps({"results": results, "meta": {"billed_units": {"search_units": 1}}})
+
+    def answer(connection):
+        if connection.read():
+            connection.send_whole(200, "application/json", reply.encode())
+
+    rates = {"rerank-v3.5": Rates(input=0, output=0, per_search=0.002)}
+    handler = LlamaIndexCostHandler(rates=rates, watch="all", max_cost=0.001, stop="next_call")
+    nodes = [NodeWithScore(node=TextNode(text="A fox."))]
+    with closing(Server(answer)) as server, handler if way == "with" else nullcontext():
+        url = f"http://127.0.0.1:{server.port}"
+        reranker = CohereRerank(model="rerank-v3.5", api_key="key", base_url=url)
+        reranker.callback_manager = CallbackManager([] if way == "with" else [handler])
+        assert reranker.postprocess_nodes(nodes, query_str="Fox?")
+        with pytest.raises(BudgetExceededError):
+            reranker.postprocess_nodes(nodes, query_str="Fox?")
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.002, 0)
+
+
+@pytest.mark.parametrize("name", ["cohere", "mistral"])
+def test_before_limit_holds_where_llama_index_sends_another_limit(provider, name):
+    """Its Cohere class sends no limit, and Mistral's `additional_kwargs` override the model's."""
+    provider.reply = lambda request: Reply(output_tokens=request.limit or 6000)
+    options = {"additional_kwargs": {"max_tokens": 6000}} if name == "mistral" else {}
+    model = getattr(llama_index_models, name)(provider, max_tokens=10, **options)
+    handler = LlamaIndexCostHandler(**RATES, max_cost=0.1, stop="before_limit")
+    with suppress(BudgetExceededError), handler:
+        LlamaIndex.call(model)
+    assert handler.tracker.total_cost == bill(provider) <= 0.1
+
+
+async def test_no_call_blocks_the_event_loop(provider):
+    """As `langgraph dev` checks it."""
+    from blockbuster import blockbuster_ctx
+
+    model, client = langchain_models.openai_chat(provider), openai_client(provider, awaited=True)
+
+    async def make_async_calls():
+        await model.ainvoke("Hi")
+        await client.chat.completions.create(**CHAT)
+
+    await make_async_calls()  # The SDK reads files on its first call.
+    provider.bill.clear()
+    handler = LangChainCostHandler(**RATES, watch="all")
+    with blockbuster_ctx("executionkit_integrations"), handler:
+        await make_async_calls()
+    assert_exact(handler, provider)

@@ -1,0 +1,163 @@
+"""What is patched, and that other traffic passes untouched."""
+
+import asyncio
+import subprocess
+import sys
+from unittest import mock
+
+import aiohttp
+import httpx
+import pytest
+
+from executionkit_integrations import BudgetExceededError
+from executionkit_integrations._wire.libraries.botocore import wrap_async_send
+from executionkit_integrations._wire.patches import uninstall
+from executionkit_integrations.langchain import LangChainCostHandler
+from tests.loopback import Reply, langchain_models
+from tests.wire.helpers import CHAT, RATES, assert_exact, cost_warnings
+
+NOTHING_IS_PATCHED = """
+import aiohttp, botocore.httpsession, httpx, httpx2
+from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations.llama_index import LlamaIndexCostHandler
+
+def methods():
+    classes = [httpx.Client, httpx.AsyncClient, httpx2.Client, httpx2.AsyncClient]
+    classes += [aiohttp.ClientSession, botocore.httpsession.URLLib3Session]
+    return [dict(vars(each)) for each in classes]
+
+before = methods()
+assert not hasattr(httpx.Client.send, "__wrapped__")
+for kind in (LangChainCostHandler, LlamaIndexCostHandler):
+    with kind(input_rate=0, output_rate=0, watch="off"):
+        assert methods() == before
+LangChainCostHandler(input_rate=0, output_rate=0)
+assert all(now != then for now, then in zip(methods(), before))
+"""
+
+
+def test_off_patches_nothing():
+    subprocess.run([sys.executable, "-c", NOTHING_IS_PATCHED], check=True)
+
+
+def test_a_library_that_is_missing_is_skipped_and_one_that_has_changed_is_named():
+    program = """
+import sys, botocore.httpsession
+from executionkit_integrations.langchain import LangChainCostHandler
+sys.modules["aiohttp"] = sys.modules["aiohttp.client"] = None
+del botocore.httpsession.URLLib3Session.send
+LangChainCostHandler(input_rate=0, output_rate=0)
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", program], check=True, capture_output=True, text=True
+    )
+    assert ran.stderr.count("CostWarning: ") == 1
+    assert "cannot wrap botocore" in ran.stderr
+
+
+def test_a_wrap_is_made_once_and_can_be_undone():
+    LangChainCostHandler(**RATES)
+    wrapped = httpx.Client.send
+    LangChainCostHandler(**RATES)
+    assert httpx.Client.send is wrapped
+    uninstall()
+    try:
+        assert httpx.Client.send is wrapped.__wrapped__
+    finally:
+        LangChainCostHandler(**RATES)
+
+
+def test_a_wrap_under_somebody_elses_counts_once(provider, monkeypatch):
+    LangChainCostHandler(**RATES)
+    send = httpx.Client.send
+    monkeypatch.setattr(httpx.Client, "send", lambda *args, **kwargs: send(*args, **kwargs))
+    with LangChainCostHandler(**RATES, watch="all") as handler:
+        httpx.post(f"{provider.openai_url}/chat/completions", json=CHAT)
+        with httpx.stream("POST", f"{provider.openai_url}/chat/completions", json=CHAT) as reply:
+            reply.read()
+    assert_exact(handler, provider)
+
+
+def test_a_call_puts_back_a_wrap_that_went_with_somebody_elses(provider):
+    handler = LangChainCostHandler(**RATES)
+    uninstall()
+    provider.script(Reply(status=408))
+    model = langchain_models.openai_chat(provider, max_retries=1)
+    with cost_warnings():
+        model.invoke("Hi", {"callbacks": [handler]})
+    assert handler.tracker.estimated_part > 0
+
+
+def test_a_tests_mock_is_left_alone():
+    with mock.patch.object(httpx.Client, "send") as send:
+        LangChainCostHandler(**RATES)
+        assert httpx.Client.send is send
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "options"),
+    [
+        ("GET", "/v1/chat/completions", {}),
+        ("POST", "/orders", {"json": CHAT}),
+        ("POST", "/v1/messages", {"json": {"to": "ann", "messages": ["Hi"]}}),
+        ("POST", "/v1/messages", {"data": {"to": "ann"}}),
+        ("POST", "/v1/messages", {"files": {"photo": b"pixels"}}),
+        ("POST", "/v1/messages", {"json": ["Hi"]}),
+        ("POST", "/v1/messages/count_tokens", {"json": CHAT}),
+    ],
+)
+def test_other_traffic_passes_untouched(method, path, options):
+    response = httpx.Response(200, content=iter([b"Fine."]))
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: response))
+    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+    with (
+        cost_warnings() as warned,
+        handler,
+        client.stream(method, f"http://shop.test{path}", **options) as received,
+    ):
+        assert received is response
+        assert "iter_bytes" not in vars(response)
+    assert (handler.tracker.usage.llm_calls, warned) == (0, [])
+
+
+async def test_other_traffic_through_aiohttp_passes_untouched(provider):
+    with LangChainCostHandler(**RATES, watch="all", max_cost=0):
+        async with aiohttp.ClientSession() as session:
+            for send in (session.post(f"{provider}/orders"), session.request("GET", provider.url)):
+                async with send as response:
+                    assert response.status == 404
+                    assert type(response.content) is aiohttp.StreamReader
+
+
+def test_the_watcher_changes_no_byte_of_a_request(provider):
+    sent = []
+
+    def answer(request):
+        sent.append((request.url, request.headers.raw, request.content))
+        return httpx.Response(400)
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    url = f"{provider.openai_url}/chat/completions"
+    asyncio.run(client.post(url, json=CHAT | {"stream": True}))
+    with LangChainCostHandler(**RATES, watch="all"):
+        asyncio.run(client.post(url, json=CHAT | {"stream": True}))
+    assert sent[0] == sent[1]
+
+
+async def test_a_refusal_is_taken_out_of_aiobotocores_error(provider):
+    """aiobotocore pins an older botocore than these tests have, so this mirrors its `send`."""
+    from botocore.exceptions import HTTPClientError
+
+    async def send(session, url):
+        try:
+            return await session.request("POST", url=url, data=b'{"messages": []}')
+        except Exception as error:
+            raise HTTPClientError(error=error)  # noqa: B904
+
+    wrapped = wrap_async_send(None, send)
+    async with aiohttp.ClientSession() as session:
+        with pytest.raises(HTTPClientError):
+            await wrapped(session, "not a URL")
+        handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+        with pytest.raises(BudgetExceededError), handler:
+            await wrapped(session, f"{provider}/model/claude/converse")
