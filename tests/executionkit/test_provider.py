@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+from http.client import IncompleteRead
 
 import executionkit as kit
 import pytest
@@ -160,3 +161,34 @@ async def test_a_cut_stream_is_settled_though_closing_it_is_cancelled():
     with pytest.raises(asyncio.CancelledError), pytest.warns(CostWarning, match="cut at the cap"):
         await asyncio.create_task(read())
     assert (metered.tracker.usage.output_tokens, metered.tracker.reserved) == (100, 0)
+
+
+@pytest.fixture(params=["httpx", "urllib"])
+def hasty_client(request, provider, monkeypatch):
+    """ExecutionKit uses urllib where httpx is not installed."""
+    monkeypatch.setattr("executionkit.provider._HTTPX_AVAILABLE", request.param == "httpx")
+    return kit.Provider(provider.openai_url, "gpt-4o", timeout=1)
+
+
+async def read_stream(metered):
+    return [text async for text in metered.stream(HELLO, max_tokens=50)]
+
+
+@pytest.mark.parametrize("after_chunks", [None, 0])
+async def test_a_stream_that_times_out_is_a_long_reply(provider, hasty_client, after_chunks):
+    metered = MeteredProvider(hasty_client, **RATES)
+    failure = pytest.raises((kit.ProviderError, TimeoutError))
+    with provider.hold(after_chunks=after_chunks), failure, pytest.warns(CostWarning, match="early"):
+        await read_stream(metered)
+    assert metered.tracker.usage.output_tokens == 50
+    assert metered.tracker.estimated_part == metered.tracker.total_cost
+
+
+async def test_a_body_that_is_cut_is_an_estimate(provider, hasty_client):
+    provider.reply = Reply(drop=True)
+    metered = MeteredProvider(hasty_client, **RATES)
+    failure = pytest.raises((kit.ProviderError, IncompleteRead))
+    with failure, pytest.warns(CostWarning, match="early"):
+        await metered.complete(HELLO)
+    assert metered.tracker.usage.llm_calls == len(provider.bill) == 1
+    assert metered.tracker.estimated_part > 0
