@@ -3,40 +3,48 @@
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache, partial
 from multiprocessing.util import Finalize
-from queue import Empty, SimpleQueue
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from .._values.errors import StoreUnavailableError
 from .._values.warn import logger
 from ..stores._contract import Store
-from ..stores._threads import start_daemon
+from ..stores._threads import Workers, result_within, start_daemon
 from ..stores._types import Balance, Hold, Limit
 from .client import IDLE_SECONDS, OpenCall, Settlement, StoreClient, T
+from .queues import WaitQueues
 
 LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
 RENEW_SECONDS = 15.0
 RETRY_SECONDS = 0.25
 LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an event loop.
 TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
+THREADS = 64  # For each pool. With a far store, this many round trips overlap.
 
 _clients: WeakValueDictionary[Store, "SharedClient"] = WeakValueDictionary()
 _clients_lock = threading.RLock()
 
+# By the store's identity: clients that differ only in timeout or credentials share these.
+_queues: WeakValueDictionary[str, WaitQueues] = WeakValueDictionary()
+_listeners: WeakValueDictionary[str, WeakValueDictionary[str, Any]] = WeakValueDictionary()
+
 
 def client_for(store: Store, timeout: float) -> "SharedClient":
-    """One client for each store, so that all its trackers share the queues of waiters."""
+    """One client for each store, so that all its trackers share what is owed to it."""
     with _clients_lock:
         return _clients.get(store) or _clients.setdefault(store, SharedClient(store, timeout))
 
 
 class SharedClient(StoreClient):
-    """A settle that cannot land now is *owed*, and a thread, the keeper, retries it.
+    """A settle that cannot land now is *owed*. It lands in the background, and if that fails, a
+    thread, the keeper, retries it.
 
     Failures are kept by tree, because a store can fail for one alone: a node of a cluster is
     down, or that tree's keys have a newer format.
@@ -49,21 +57,22 @@ class SharedClient(StoreClient):
         self._timeout = timeout
         self._inherited: set[str] = set()  # The holds that were open when this process forked off.
         super().__init__(store)
+        self.listeners = _listeners.setdefault(self.identity, WeakValueDictionary())
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
+        self.queues = _queues.setdefault(self.identity, self.queues)
         # Our own threads: waiting on the store must not fill the loop's default executor.
-        self._workers = ThreadPoolExecutor(4, thread_name_prefix="cost-store")
-        # A loop waits for these, so their work must not queue behind the others'.
-        self._brief_workers = ThreadPoolExecutor(4, thread_name_prefix="cost-store-brief")
+        self._workers = Workers("cost-store", THREADS)
+        # The workers wait for these threads, and so does a loop, so they are a pool of their own.
+        self._background = Workers("cost-store-background", THREADS)
+        self._landings: dict[str, Future[list[Balance]]] = {}  # Settles under way there, by id.
         self._owed: dict[str, dict[str, Settlement]] = {}  # By root, then by hold id.
         self._down: dict[str, str] = {}  # By root: why its last write failed.
         self._lock = threading.RLock()
         self._has_keeper = False
-        self._nudges: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, safe in a finalizer.
-        self._inside = threading.local()
+        self._writing_threads: set[int] = set()
         self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # In a loop's turn.
-        self._flushing = threading.RLock()
         self._answered_at = self._timed_out_at = 0.0
 
     def is_down(self, root: str) -> bool:
@@ -91,38 +100,44 @@ class SharedClient(StoreClient):
         self.open_calls.pop(settlement.id, None)
         balances = None
         try:
-            if not self._must_defer(settlement.root):
-                balances = self.briefly(partial(self._land, settlement))
+            if self._must_defer(settlement.root):
+                return None
+            if loop := asyncio._get_running_loop():
+                balances = self._wait_briefly(loop, self._start_landing(settlement))
+            else:
+                balances = self._land(settlement)
         except StoreUnavailableError:
             pass
         finally:
             if balances is None:
                 self._owe(settlement)
+                if settlement.root not in self._down:
+                    self._start_landing(settlement)
         return balances
 
+    def live_calls(self) -> list[OpenCall]:
+        """Those of every client of this store."""
+        with _clients_lock:
+            peers = [each for each in _clients.values() if each.identity == self.identity]
+        return [call for peer in peers for call in StoreClient.live_calls(peer)]
+
     def briefly(self, work: Callable[[], T]) -> T | None:
-        if (loop := asyncio._get_running_loop()) is None:
+        loop = asyncio._get_running_loop()
+        if loop is None:
             return work()
+        job = self._background.submit(work)
         try:
-            job = self._brief_workers.submit(work)
-        except RuntimeError:  # The interpreter is shutting down.
-            return work()
-        began = time.monotonic()
-        try:
-            return job.result(LOOP_SECONDS)
-        except TimeoutError:
-            job.cancel()  # Or a silent store's queue would grow, and hold up the exit.
-            return None
+            return self._wait_briefly(loop, job)
         finally:
-            if loop not in self._waited:
-                loop.call_soon(self._waited.pop, loop, None)
-            self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
+            job.cancel()  # Or a silent store's queue would grow.
 
     def note_progress(self, hold: Hold) -> None:
         pass  # The keeper renews leases.
 
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
-        job = self._workers.submit(self._take_turn, work, time.monotonic() if undo else None)
+        _flush_at_exit(os.getpid())
+        queued_at = time.monotonic() if undo else None
+        job = self._workers.submit(partial(self._take_turn, work, queued_at))
         try:
             # Work that has no `undo` is a settle, and must go on without its caller.
             return await asyncio.shield(asyncio.wrap_future(job))
@@ -132,18 +147,11 @@ class SharedClient(StoreClient):
             raise
 
     def flush(self, root: str) -> None:
-        if not (owed := self._owed.get(root)):
-            return
-        hold_ids = owed.copy()
-        # Taking turns only saves work: a settle that two threads land counts once.
-        has_turn = self._flushing.acquire(timeout=LOOP_SECONDS)
-        try:
-            for hold_id in hold_ids:
-                if settlement := owed.get(hold_id):
-                    self._land(settlement)
-        finally:
-            if has_turn:
-                self._flushing.release()
+        owed = list(self._owed.get(root, {}).copy().values())
+        if owed and root in self._down:
+            self._land(owed.pop(0))  # One is enough to learn whether the store is back.
+        for landing in [self._start_landing(settlement) for settlement in owed]:
+            landing.result()
 
     def close(self) -> None:
         try:
@@ -167,16 +175,28 @@ class SharedClient(StoreClient):
 
     def _must_defer(self, root: str) -> bool:
         # The garbage collector can end a stream while this thread is inside a transaction.
-        if root in self._down or getattr(self._inside, "store", False):
+        if root in self._down or threading.get_ident() in self._writing_threads:
             return True
-        if (loop := asyncio._get_running_loop()) is None:
+        loop = asyncio._get_running_loop()
+        if loop is None:
             return False
         # A slow store holds up a loop once, not once for each call that ends.
         return root in self._owed or self._waited.get(loop, 0) >= TURN_SECONDS
 
-    def _write(self, root: str, write: Callable[[], T]) -> T:
-        self._inside.store = True
+    def _wait_briefly(self, loop: asyncio.AbstractEventLoop, job: Future[T]) -> T | None:
+        began = time.monotonic()
         try:
+            return result_within(job, LOOP_SECONDS)
+        except TimeoutError:
+            return None
+        finally:
+            if loop not in self._waited:
+                loop.call_soon(self._waited.pop, loop, None)
+            self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
+
+    def _write(self, root: str, write: Callable[[], T]) -> T:
+        try:
+            self._writing_threads.add(threading.get_ident())
             result = write()
         except StoreUnavailableError as error:
             if root not in self._down:
@@ -184,10 +204,32 @@ class SharedClient(StoreClient):
                 logger.warning("%s Costs are kept in this process until it is back.", error)
             raise
         finally:
-            self._inside.store = False
+            self._writing_threads.discard(threading.get_ident())
         self._down.pop(root, None)
         self._answered_at = time.monotonic()
         return result
+
+    def _start_landing(self, settlement: Settlement) -> Future[list[Balance]]:
+        """Land a settle in the background, unless that is already under way."""
+
+        def land() -> list[Balance]:
+            # Settles that queued behind a failure must not each wait for their own timeout.
+            if failure := self.last_failure(settlement.root):
+                raise failure
+            try:
+                return self._land(settlement)
+            except StoreUnavailableError:
+                raise
+            except Exception:
+                logger.exception("A cost could not be stored.")
+                raise
+
+        landing = self._landings.get(settlement.id)
+        # Once Python is shutting down, a thread that is under way never finishes.
+        if landing is None or sys.is_finalizing():
+            landing = self._landings[settlement.id] = self._background.submit(land)
+            landing.add_done_callback(lambda _: self._landings.pop(settlement.id, None))
+        return landing
 
     def _land(self, settlement: Settlement) -> list[Balance]:
         try:
@@ -210,8 +252,6 @@ class SharedClient(StoreClient):
     def _owe(self, settlement: Settlement) -> None:
         with self._lock:
             self._owed.setdefault(settlement.root, {})[settlement.id] = settlement
-        if settlement.root not in self._down and self._nudges.empty():
-            self._nudges.put(None)
         _flush_at_exit(os.getpid())
         self._start_keeper()
 
@@ -248,8 +288,7 @@ class SharedClient(StoreClient):
         """Retry owed settles and renew leases, for as long as there are any."""
         renewed_at = time.monotonic()
         while True:
-            with contextlib.suppress(Empty):
-                self._nudges.get(timeout=RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
             with self._lock:
                 if not (self._owed or self.open_calls):
                     self._has_keeper = False
@@ -264,7 +303,7 @@ class SharedClient(StoreClient):
 
     def _renew(self) -> bool:
         """Whether every lease was renewed. A failure here does not mark a tree as down."""
-        self.live_calls()
+        super().live_calls()  # This drops the calls that have lapsed.
         oldest = time.monotonic() - (IDLE_SECONDS - LEASE_SECONDS)
         by_root: dict[str, list[str]] = {}
         for hold_id, (root, reference) in self.open_calls.copy().items():
@@ -288,6 +327,7 @@ def _flush_at_exit(pid: int) -> None:
 def _flush_every_client() -> None:
     for client in list(_clients.values()):
         try:
+            client._workers.wait_until_idle(client._timeout)
             client._flush_all()
         except StoreUnavailableError as error:
             with client._lock:
@@ -298,6 +338,7 @@ def _flush_every_client() -> None:
 
 def _after_fork() -> None:
     # The parent's threads, open calls and owed settles are not the child's.
+    _queues.clear()
     for client in list(_clients.values()):
         client._inherited.update(client.open_calls)
         client._start_in_this_process()
