@@ -52,13 +52,6 @@ class Books:
       hold has lapsed or a write is a repeat.
     """
 
-    def __new__(cls, store: Store) -> "Books":
-        if not hasattr(store, "apply"):
-            from .old_books import OldBooks
-
-            return OldBooks(store)  # type: ignore[return-value, arg-type]
-        return super().__new__(cls)
-
     def __init__(self, store: Store) -> None:
         self.store = store
 

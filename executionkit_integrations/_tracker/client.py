@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary, ref
 from .._books.books import Books
 from .._values.errors import StoreUnavailableError
 from ..stores._contract import Store
-from ..stores._in_memory import MemoryStore
+from ..stores._memory import MemoryStore
 from ..stores._types import Account, Balance, Charge, Hold, Limit
 from .queues import WaitQueues
 

@@ -1,327 +1,410 @@
-"""The default store: one process, nothing on disk."""
+"""The default store: one tree of budgets in one process, with nothing on disk."""
 
-import heapq
 import itertools
 import math
+import operator
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
-from operator import lshift
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, assert_never
 
+from .._values import periods
 from .._values.names import is_within
-from .._values.periods import ALL_TIME, KINDS, Per, Slot, slot_of
 from .._values.usage import Tally
-from ._base import (
-    MAX_STEPS_PER_DAY,
-    OTHER_STEPS,
-    Account,
-    Balance,
-    Entry,
-    Hold,
-    Label,
-    Limit,
-    OpenHold,
-    Row,
+from ._changes import (
+    AddReceipt,
+    AddToRows,
+    AddToTotals,
+    AtStage,
+    Change,
+    Check,
+    ClearTotals,
+    Delete,
+    DeleteTree,
+    DropExpired,
+    End,
+    Lapse,
+    LapsedCount,
+    NoneOverdue,
+    NoOtherMark,
+    NoReceipt,
+    Open,
+    SetLabel,
+    SetMark,
+    SetOverride,
+    Stage,
+    TakeOutRows,
 )
-from ._expiry import DROPS_AT_ONCE, Span, drop_time
+from ._contract import Outcome
+from ._format import RECENT_IDS
+from ._types import Account, Balance, Grouping, Hold, Label, Limit, Row, is_near
 
-_RECENT_IDS = 1024
+_ENDED_IDS = 1024  # No reply is lost here, so a repeat follows at once.
+_SWEPT_AT_ONCE = 20  # How many budgets one call searches for expired things.
+_NOTHING = Tally()
 _serial = itertools.count()
 
-# A tally is kept as one integer with a field of bits for each count. This makes adding a
-# call to a total or a row a single addition.
-_BITS = 100
-_FIELD = (1 << _BITS) - 1
-_SHIFTS = tuple(range(0, _BITS * len(Tally._fields), _BITS))
+K = TypeVar("K")
+V = TypeVar("V")
 
 
-def _pack(tally: Tally) -> int:
-    packed: int = sum(map(lshift, tally, _SHIFTS))
-    return packed
+class _Counter(NamedTuple):
+    """A total, or a row, which uses only the first two fields."""
+
+    keep_until: int | None = None
+    tally: Tally = _NOTHING
+    reserved: int = 0
+    credits: int = 0
 
 
-def _unpack(packed: int) -> Tally:
-    return Tally(*(packed >> shift & _FIELD for shift in _SHIFTS))
+class _Mark(NamedTuple):
+    keep_until: int | None
+    token: str
 
 
-class _Total:
-    __slots__ = ("packed", "reserved")
-
-    def __init__(self) -> None:
-        self.packed = self.reserved = 0
+_ZERO = _Counter()
 
 
 class _Budget:
-    __slots__ = ("claims", "keep_until", "label", "latest", "rows", "slot", "totals")
+    def __init__(self) -> None:
+        self.totals: dict[str, _Counter] = {}  # By period.
+        self.rows: dict[tuple[str, int, str, str], _Counter] = {}  # By day, hour, model and step.
+        self.marks: dict[tuple[str, str], _Mark] = {}  # By period and name.
+        self.receipts: dict[str, None] = {}
+
+
+class _Draft:
+    """Writes to several dicts, collected so that they happen together or not at all."""
 
     def __init__(self) -> None:
-        self.totals: dict[str, _Total] = {}
-        self.rows: dict[tuple[str, int, str, str], int] = {}
-        self.keep_until: dict[str, int] = {}
-        self.claims: dict[tuple[str, str], str] = {}
-        self.label: Label | None = None
-        self.slot: Slot | None = None
-        self.latest = _Total()  # What all five periods of `slot` have yet to be given.
+        self._edits: dict[int, dict[Any, Any]] = {}
+        self.calls: list[tuple[Any, ...]] = []  # Each is a built-in function and its arguments.
 
-    def spread(self) -> dict[str, _Total]:
-        """The totals, brought up to date."""
-        slot, latest = self.slot, self.latest
-        if slot and (latest.packed or latest.reserved):
-            packed, reserved, latest.packed, latest.reserved = latest.packed, latest.reserved, 0, 0
-            for period in slot.periods:
-                self.totals[period].packed += packed
-                self.totals[period].reserved += reserved
-        return self.totals
+    def edits(self, table: dict[K, V]) -> dict[K, V]:
+        """The entries that will be set in `table`. The caller adds to them."""
+        edits = self._edits.get(id(table))
+        if edits is None:
+            edits = self._edits[id(table)] = {}
+            self.calls.append((operator.ior, table, edits))
+        return edits
 
-    def drop_old(self, period: str, now: int) -> bool:
-        """Drop what has expired of a period. Returns False if an open hold still needs it."""
-        if self.keep_until.get(period, math.inf) <= now:
-            del self.keep_until[period]
-            self.rows = {row: sums for row, sums in self.rows.copy().items() if row[0] != period}
-        if period in self.spread() and (drop_time(period) or math.inf) <= now:
-            if self.totals[period].reserved:
-                return False
-            del self.totals[period]
-            self.slot = None
-            self.claims = {key: who for key, who in self.claims.copy().items() if key[0] != period}
-        return True
+    def remove(self, table: dict[K, V], key: K) -> None:
+        self.calls.append((table.pop, key, None))
+
+    def clear(self, table: dict[K, V]) -> None:
+        self.calls.append((table.clear,))
 
 
 class MemoryStore:
-    """Keeps the `Store` contract for one tree of budgets."""
+    """Keeps the `Store` contract for one tree of budgets.
+
+    Two things can break into an `apply` at any line: a KeyboardInterrupt, and the garbage
+    collector, which can close a stream and so settle. It therefore works on a draft, and starts
+    again if another `apply` got in first.
+    """
+
+    target = None
 
     def __init__(self) -> None:
         self.identity = f"memory:{next(_serial)}"
-        # Re-entrant: the garbage collector can close a stream, and so settle, at any point.
         self._lock = threading.RLock()
+        self._drafts: set[_Draft] = set()  # Those that no other `apply` has overtaken.
         self._budgets: dict[str, _Budget] = {}
-        self._holds: dict[str, tuple[Hold, float]] = {}
-        self._next_lapse = math.inf
+        self._labels: dict[str, Label] = {}
+        self._overrides: dict[str, int] = {}
+        self._steps: dict[str, dict[str, int]] = {}  # By day, each step's `keep_until`.
+        self._open: dict[str, Hold] = {}
+        self._lease_ends: dict[str, float] = {}
+        self._lapsed: dict[str, Hold] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()
-        self._lapsed: dict[str, Entry] = {}
-        self._steps: dict[str, set[str]] = {}
-        self._expiry: list[tuple[int, str, str]] = []  # A heap of time, budget and period.
+        self._unswept: list[str] = []
+        self._swept_at = 0
 
-    def reserve(
-        self, root: str, hold: Hold, limits: Sequence[Limit], lease: float
-    ) -> tuple[bool, list[Balance]]:
+    def apply(self, root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Outcome:
         with self._lock:
-            now = self._lapse_due()
-            fits = True
-            balances = []
-            for budget, period, ceiling in limits:
-                spent, reserved = balance = self._balance(budget, period)
-                balances.append(balance)
-                if spent + reserved > ceiling:
-                    fits = False
-            hold_id = hold.id
-            if hold_id in self._holds or hold_id in self._ended or hold_id in self._lapsed:
-                return True, balances
-            if fits:
-                self._holds[hold_id] = (hold, now + lease)
-                if now + lease < self._next_lapse:
-                    self._next_lapse = now + lease
-                self._add_reserved(hold, 1)
-            return fits, balances
-
-    def settle(
-        self, root: str, hold_id: str, entry: Entry | None, watch: Sequence[Account]
-    ) -> list[int]:
-        with self._lock:
-            self._lapse_due()
-            if hold_id not in self._ended:
-                self._ended[hold_id] = None
-                if len(self._ended) > _RECENT_IDS:
-                    self._ended.popitem(last=False)
-                if held := self._holds.pop(hold_id, None):
-                    self._add_reserved(held[0], -1)
-                elif estimate := self._lapsed.pop(hold_id, None):
-                    self._take_back(estimate)
-                if entry:
-                    self._book(entry)
-            spent = []
-            for budget, period in watch:
-                spent.append(self._balance(budget, period)[0])
-            return spent
-
-    def read(self, root: str, accounts: Sequence[Account]) -> list[tuple[Tally, int]]:
-        with self._lock:
-            self._lapse_due()
-            totals = [self._total(budget, period) for budget, period in accounts]
-            return [(_unpack(total.packed), total.reserved) for total in totals]
+            while True:
+                draft = _Draft()
+                self._drafts.add(draft)
+                outcome = self._run_checks(checks)
+                if outcome.failed is not None:
+                    self._drafts.discard(draft)
+                    return outcome
+                for change in changes:
+                    self._add_change(draft, change)
+                if self._commit(draft):
+                    if len(self._ended) > _ENDED_IDS:
+                        self._ended.popitem(last=False)
+                    return outcome
 
     def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
         with self._lock:
-            until = self._lapse_due() + lease
-            self._next_lapse = min(self._next_lapse, until)
+            now = time.monotonic()
             for hold_id in hold_ids:
-                if held := self._holds.get(hold_id):
-                    self._holds[hold_id] = (held[0], until)
+                if self._lease_ends.get(hold_id, now) > now:
+                    self._lease_ends[hold_id] = now + lease
+                    if hold_id not in self._open:  # The garbage collector has just ended it.
+                        self._lease_ends.pop(hold_id, None)
 
-    def holds(self, root: str, budget: str) -> list[OpenHold]:
+    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Hold]]:
         with self._lock:
-            self._lapse_due()
-            holds = [hold for hold, _ in list(self._holds.values())]
-        return [
-            OpenHold((entry := hold.estimate()).model, entry.step, amount)
-            for hold in holds
-            for key, amount in hold.amounts
-            if key == budget
-        ]
+            balances = [self._balance(budget, period) for budget, period in accounts]
+            return balances, self.holds(root, "overdue") if self._has_overdue() else []
 
-    def rows(
-        self, root: str, budget: str, first_day: str, last_day: str, *, descendants: bool
-    ) -> list[Row]:
+    def find(self, root: str, hold_id: str) -> tuple[Stage, Hold | None]:
         with self._lock:
-            self._lapse_due()
+            return self._stage(hold_id), self._open.get(hold_id) or self._lapsed.get(hold_id)
+
+    def holds(self, root: str, which: Literal["live", "overdue", "lapsed"]) -> list[Hold]:
+        with self._lock:
+            if which == "lapsed":
+                return list(self._lapsed.values())
+            now = time.monotonic()
             return [
-                Row(key, *row, _unpack(packed))
-                for key in (self._subtree(budget) if descendants else [budget])
-                if key in self._budgets
-                for row, packed in self._budgets[key].rows.copy().items()
-                if packed and first_day <= row[0] <= last_day
+                hold
+                for hold in list(self._open.values())
+                if (self._lease_ends.get(hold.id, math.inf) > now) == (which == "live")
             ]
 
-    def budgets(self) -> list[tuple[str, Label | None]]:
-        with self._lock:
-            self._lapse_due()
-            return [
-                (key, budget.label)
-                for key, budget in self._budgets.copy().items()
-                if budget.label or self._total(key, ALL_TIME).packed
-            ]
+    def sums(
+        self,
+        root: str,
+        budget: str,
+        first_day: str,
+        last_day: str,
+        *,
+        hour: int | None,
+        by: Collection[Grouping],
+        depth: int | None,
+    ) -> Iterator[Row]:
+        for key in [budget] if depth == 0 else list(self._budgets):
+            stored = self._budgets.get(key)
+            if stored is None or not is_near(key, budget, depth):
+                continue
+            sums: dict[Row, Tally] = {}
+            for (day, row_hour, model, step), counter in stored.rows.copy().items():
+                if first_day <= day <= last_day and hour in (None, row_hour):
+                    group = Row(key, day, model, step, _NOTHING).grouped(by)
+                    sums[group] = sums.get(group, _NOTHING).plus(counter.tally)
+            yield from (group._replace(tally=tally) for group, tally in sums.items())
 
-    def claim(self, root: str, account: Account, name: str, token: str) -> bool:
-        with self._lock:
-            return self._budget(account[0]).claims.setdefault((account[1], name), token) == token
+    def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
+        keys = sorted(key for key in list(self._budgets) if is_within(key, top))
+        return ((key, self._labels.get(key)) for key in keys)
 
-    def reset(self, root: str, budget: str, slot: Slot, per: Per | None) -> None:
-        covers = Span(slot, per).covers
-        with self._lock:
-            self._lapse_due()
-            for state in map(self._budget, self._subtree(budget)):
-                state.spread()
-                for row in [row for row in state.rows.copy() if covers(row[0], row[1])]:
-                    packed = state.rows.pop(row)
-                    for period in slot_of(row[0], row[1]).periods:
-                        if period in state.totals:
-                            state.totals[period].packed -= packed
-                for period in (slot.periods[KINDS.index(per)], slot.periods[-1]):
-                    if period in state.totals:
-                        state.totals[period].packed = 0
-                state.claims.clear()
-            for hold_id, entry in self._lapsed.copy().items():
-                if covers(entry.slot.day, entry.slot.hour):
-                    kept = [pair for pair in entry.tallies if not is_within(pair[0], budget)]
-                    self._lapsed[hold_id] = entry._replace(tallies=kept)
+    def roots(self) -> list[str]:
+        return list({key.partition("/")[0] for key in list(self._budgets)})
 
     def close(self) -> None:
         pass
 
+    def _run_checks(self, checks: Sequence[Check]) -> Outcome:
+        failed, balances = None, []
+        for check in checks:
+            if isinstance(check, Limit):
+                balances.append(self._balance(check.budget, check.period))
+                is_kept = check.is_kept(balances[-1])
+            else:
+                is_kept = self._is_true(check)
+            if failed is None and not is_kept:
+                failed = check
+        return Outcome(failed, balances)
+
+    def _is_true(
+        self, check: NoneOverdue | AtStage | LapsedCount | NoOtherMark | NoReceipt
+    ) -> bool:
+        match check:
+            case NoneOverdue():
+                return not self._has_overdue()
+            case AtStage() if check.shares is None:
+                return self._stage(check.id) == check.stage
+            case AtStage():
+                hold = self._lapsed.get(check.id)
+                return hold is not None and len(hold.estimate().tallies) == check.shares
+            case LapsedCount():
+                return len(self._lapsed) == check.count
+            case NoOtherMark():
+                mark = self._budget(check.budget).marks.get((check.period, check.name))
+                return mark is None or mark.token == check.token
+            case NoReceipt():
+                return check.id not in self._budget(check.budget).receipts
+
+    def _add_change(self, draft: _Draft, change: Change) -> None:
+        match change:
+            case AddToTotals():
+                self._add_to_totals(draft, change)
+            case Open():
+                draft.edits(self._open)[change.hold.id] = change.hold
+                draft.edits(self._lease_ends)[change.hold.id] = time.monotonic() + change.lease
+            case End():
+                self._close_hold(draft, change.id)
+                draft.remove(self._lapsed, change.id)
+                draft.calls.append((self._ended.setdefault, change.id))
+            case AddToRows():
+                self._add_to_rows(draft, change)
+            case DropExpired():
+                self._drop_expired(draft, change.now)
+            case SetLabel():
+                self._budget(change.budget)
+                draft.edits(self._labels)[change.budget] = change.label
+            case Lapse():
+                self._close_hold(draft, change.hold.id)
+                draft.edits(self._lapsed)[change.hold.id] = change.hold
+                if len(self._lapsed) > RECENT_IDS:
+                    draft.remove(self._lapsed, next(iter(self._lapsed)))
+            case SetOverride() if change.cap is not None:
+                self._budget(change.budget)
+                draft.edits(self._overrides)[change.budget] = change.cap
+            case SetOverride():
+                draft.remove(self._overrides, change.budget)
+            case SetMark() if change.token is not None:
+                marks = draft.edits(self._budget(change.budget).marks)
+                marks[change.period, change.name] = _Mark(change.keep_until, change.token)
+            case SetMark():
+                draft.remove(self._budget(change.budget).marks, (change.period, change.name))
+            case AddReceipt():
+                draft.edits(self._budget(change.budget).receipts)[change.id] = None
+            case TakeOutRows():
+                self._take_out_rows(draft, change)
+            case ClearTotals():
+                self._clear_totals(draft, change)
+            case Delete():
+                self._delete(draft, change)
+            case DeleteTree():
+                if not (self._budgets or self._open):
+                    draft.clear(self._steps)
+                    draft.clear(self._lapsed)
+            case _:
+                assert_never(change)
+
+    def _commit(self, draft: _Draft) -> bool:
+        """Make the draft's writes, unless another `apply` has overtaken it."""
+        calls = [(self._drafts.remove, draft), (self._drafts.clear,), *draft.calls]
+        try:
+            # This loop runs no Python code, so neither a signal nor a finalizer can split it.
+            list(itertools.starmap(operator.call, calls))
+        except KeyError:
+            return False
+        return True
+
     def _budget(self, key: str) -> _Budget:
         return self._budgets.get(key) or self._budgets.setdefault(key, _Budget())
 
-    def _subtree(self, budget: str) -> list[str]:
-        return [key for key in list(self._budgets) if is_within(key, budget)]
-
-    def _total(self, budget: str, period: str) -> _Total:
-        try:
-            return self._budgets[budget].spread()[period]
-        except KeyError:
-            return _Total()
-
     def _balance(self, key: str, period: str) -> Balance:
         budget = self._budgets.get(key)
-        if budget and budget.slot and period in budget.slot.periods:
-            total, latest = budget.totals[period], budget.latest
-            return (total.packed + latest.packed) & _FIELD, total.reserved + latest.reserved
-        total = self._total(key, period)
-        return total.packed & _FIELD, total.reserved
+        total = budget.totals.get(period, _ZERO) if budget else _ZERO
+        return Balance(total.tally, total.reserved, self._overrides.get(key), total.credits)
 
-    def _turn_to(self, key: str, slot: Slot) -> _Budget:
-        """The budget, with this slot's totals as its current ones."""
-        self._drop_old(slot.hour)
-        budget = self._budget(key)
-        for period in slot.periods:
-            if period not in budget.totals:
-                budget.totals.setdefault(period, _Total())
-                if until := drop_time(period):
-                    heapq.heappush(self._expiry, (until, key, period))
-        budget.spread()
-        budget.slot = slot
-        return budget
+    def _stage(self, hold_id: str) -> Stage:
+        if hold_id in self._open:
+            return "open"
+        if hold_id in self._lapsed:
+            return "lapsed"
+        return "ended" if hold_id in self._ended else "new"
 
-    def _drop_old(self, now: int) -> None:
-        for _ in range(DROPS_AT_ONCE):
-            if not self._expiry or self._expiry[0][0] > now:
+    def _has_overdue(self) -> bool:
+        return min(self._lease_ends.values(), default=math.inf) <= time.monotonic()
+
+    def _close_hold(self, draft: _Draft, hold_id: str) -> None:
+        draft.remove(self._open, hold_id)
+        draft.remove(self._lease_ends, hold_id)
+
+    def _add_to_totals(self, draft: _Draft, change: AddToTotals) -> None:
+        totals = self._budget(change.budget).totals
+        edits = draft.edits(totals)
+        has_tally = any(change.tally)
+        for period, keep_until in change.periods.items():
+            if change.only_existing and period not in totals:
+                continue
+            old = edits.get(period) or totals.get(period) or _Counter(keep_until)
+            edits[period] = _Counter(
+                old.keep_until,
+                old.tally.plus(change.tally) if has_tally else old.tally,
+                old.reserved + change.reserved,
+                old.credits + change.credits,
+            )
+
+    def _add_to_rows(self, draft: _Draft, change: AddToRows) -> None:
+        name = (change.day, change.hour, change.model, self._step_for(draft, change))
+        for budget, tally in change.tallies.items():
+            rows = self._budget(budget).rows
+            if name in rows or not change.only_existing:
+                edits = draft.edits(rows)
+                old = edits.get(name) or rows.get(name, _ZERO)
+                keep_until = max(old.keep_until or 0, change.keep_until)
+                edits[name] = _Counter(keep_until, old.tally.plus(tally))
+
+    def _step_for(self, draft: _Draft, change: AddToRows) -> str:
+        steps = self._steps.setdefault(change.day, {})
+        if steps.get(change.step, -1) >= change.keep_until:
+            return change.step
+        edits = draft.edits(steps)
+        members = steps.keys() | edits.keys()
+        may_join = len(members) < change.max_steps and not change.only_existing
+        if change.step not in members and not may_join:
+            return change.other_step
+        edits[change.step] = change.keep_until
+        return change.step
+
+    def _take_out_rows(self, draft: _Draft, change: TakeOutRows) -> None:
+        for budget in change.budgets:
+            rows = self._budget(budget).rows
+            for name, counter in rows.copy().items():
+                day, hour, _, _ = name
+                if day == change.day and change.hour in (None, hour):
+                    draft.remove(rows, name)
+                    in_periods = dict.fromkeys([*change.periods, f"H{hour}"])
+                    negative = _NOTHING.minus(counter.tally)
+                    taking = AddToTotals(budget, in_periods, negative, only_existing=True)
+                    self._add_to_totals(draft, taking)
+
+    def _clear_totals(self, draft: _Draft, change: ClearTotals) -> None:
+        for budget in change.budgets:
+            totals = self._budget(budget).totals
+            edits = draft.edits(totals)
+            for period in list(totals) if change.periods is None else change.periods:
+                old = totals.get(period, _ZERO)
+                if old.reserved:
+                    edits[period] = _Counter(old.keep_until, reserved=old.reserved)
+                else:
+                    draft.remove(totals, period)
+
+    def _delete(self, draft: _Draft, change: Delete) -> None:
+        for key in change.budgets:
+            budget = self._budget(key)
+            if change.kind == "rows":
+                draft.clear(budget.rows)
+            elif change.kind == "marks":
+                draft.clear(budget.marks)
+            else:
+                draft.clear(budget.receipts)
+                draft.remove(self._labels, key)
+                draft.remove(self._overrides, key)
+                if not any(total.reserved for total in list(budget.totals.values())):
+                    draft.remove(self._budgets, key)
+
+    def _drop_expired(self, draft: _Draft, now: int) -> None:
+        """Once an hour, start a sweep through all the budgets, a few with each call."""
+        if not self._unswept:
+            if now == self._swept_at:
                 return
-            _, key, period = heapq.heappop(self._expiry)
-            if not self._budgets[key].drop_old(period, now):
-                heapq.heappush(self._expiry, (now + 1, key, period))
+            self._swept_at, self._unswept = now, list(self._budgets)
+        now = min(now, int(periods.wall_clock()))
+        for day, steps in self._steps.copy().items():
+            if max(steps.values(), default=math.inf) <= now:
+                draft.remove(self._steps, day)
+        keys = self._unswept[-_SWEPT_AT_ONCE:]
+        del self._unswept[-_SWEPT_AT_ONCE:]
+        for budget in filter(None, map(self._budgets.get, keys)):
+            for period in _expired(budget.totals, now):
+                if not budget.totals.get(period, _ZERO).reserved:
+                    draft.remove(budget.totals, period)
+            for row in _expired(budget.rows, now):
+                if row not in draft.edits(budget.rows):
+                    draft.remove(budget.rows, row)
+            for mark in _expired(budget.marks, now):
+                draft.remove(budget.marks, mark)
 
-    def _add_reserved(self, hold: Hold, sign: int) -> None:
-        slot = hold.slot
-        for key, amount in hold.amounts:
-            budget = self._budgets.get(key)
-            if budget is None or budget.slot is not slot:
-                budget = self._turn_to(key, slot)
-            budget.latest.reserved += amount * sign
 
-    def _book(self, entry: Entry) -> None:
-        slot, hourly, keep_until, model, step, tallies, labels = entry
-        day = slot.day
-        if step not in self._steps.get(day, ()):
-            step = self._admit_step(day, step)
-        row = (day, slot.hour if hourly else 0, model, step)
-        latest, packed = None, 0
-        for key, tally in tallies:
-            if tally is not latest:
-                latest, packed = tally, _pack(tally)
-            budget = self._budgets.get(key)
-            if budget is None or budget.slot is not slot:
-                budget = self._turn_to(key, slot)
-            budget.latest.packed += packed
-            budget.rows[row] = budget.rows.get(row, 0) + packed
-            if budget.keep_until.get(day, -1) < keep_until:
-                budget.keep_until[day] = keep_until
-                heapq.heappush(self._expiry, (keep_until, key, day))
-        for key, label in labels:
-            self._budget(key).label = label
-
-    def _take_back(self, estimate: Entry) -> None:
-        slot, hourly, _, model, step, tallies, _ = estimate
-        if step not in self._steps.get(slot.day, (step,)):
-            step = OTHER_STEPS
-        row = (slot.day, slot.hour if hourly else 0, model, step)
-        for key, tally in tallies:
-            packed = _pack(tally)
-            for period in slot.periods:
-                self._total(key, period).packed -= packed
-            if row in (rows := self._budget(key).rows):
-                rows[row] -= packed
-
-    def _admit_step(self, day: str, step: str) -> str:
-        steps = self._steps.setdefault(day, set())
-        if len(self._steps) > 7:
-            del self._steps[min(self._steps)]
-        if len(steps) >= MAX_STEPS_PER_DAY:
-            return OTHER_STEPS
-        steps.add(step)
-        return step
-
-    def _lapse_due(self) -> float:
-        """Lapse the holds whose lease has ended, and return the time."""
-        now = time.monotonic()
-        if now >= self._next_lapse:
-            self._next_lapse = math.inf
-            for hold_id, (hold, until) in self._holds.copy().items():
-                if until > now:
-                    self._next_lapse = min(self._next_lapse, until)
-                elif self._holds.pop(hold_id, None):
-                    self._add_reserved(hold, -1)
-                    estimate = self._lapsed[hold_id] = hold.estimate()
-                    self._book(estimate._replace(labels=()))
-            while len(self._lapsed) > 100 * _RECENT_IDS:
-                del self._lapsed[next(iter(self._lapsed))]
-        return now
+def _expired(table: dict[K, _Counter] | dict[K, _Mark], now: int) -> list[K]:
+    return [key for key, kept in table.copy().items() if (kept.keep_until or math.inf) <= now]

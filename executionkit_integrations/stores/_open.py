@@ -1,46 +1,87 @@
 """From a user's `store=` argument to a store."""
 
+import asyncio
 import os
 import re
 import stat
+from functools import lru_cache, partial
 
 from .._values.errors import missing_extra
-from ._base import Store
+from ._contract import Access, Store
+from ._sql.store import SqlStore
+from ._threads import on_another_thread, result_within
 
+_POSTGRES_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 _FORMS = (
-    "Use 'sqlite:///relative.db', 'sqlite:////absolute.db', 'redis://host:port/db', "
-    "'rediss://host:port/db' or a redis-py client."
+    "Use 'sqlite:///relative.db', 'sqlite:////absolute.db', 'postgresql://host/database', "
+    "'redis://host:port/db', 'rediss://host:port/db' or a redis-py client."
 )
 
 
-def open_store(
-    target: object, *, timeout: float, read_only: bool = False, access: str = "create"
-) -> Store:
+def open_store(target: object, *, timeout: float, access: Access = "create") -> Store:
     """Check a URL or a Redis client and give its store. Nothing is connected or created yet.
 
-    No error repeats a URL, because a password could be anywhere in a bad one.
+    Equal arguments give the same store, so trackers that are made for each request share their
+    connections. No error repeats a URL, because a password could be anywhere in a bad one.
     """
-    read_only = read_only or access == "read"
-    if isinstance(target, str):
-        match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
-        if not match:
-            raise ValueError(f"store must be a URL, not a bare path or host. {_FORMS}")
-        scheme = match[1].lower()
-        if scheme == "sqlite":
-            return _open_sqlite(target[match.end() :], timeout, read_only)
-        if scheme not in ("redis", "rediss"):
-            raise ValueError(f"store has the unknown scheme {scheme!r}. {_FORMS}")
-    elif isinstance(target, os.PathLike):
+    opening = partial(_open, target, timeout, access)
+    if asyncio._get_running_loop() is None:
+        return opening()
+    # Resolving a path and importing a driver touch the disk, which servers such as `langgraph dev`
+    # forbid on their loop. Neither can be put off: the working directory may change, and a bad
+    # argument must fail here.
+    return result_within(on_another_thread("cost-open", opening), None)
+
+
+def _open(target: object, timeout: float, access: Access) -> Store:
+    if isinstance(target, os.PathLike):
         raise ValueError("store must be a URL, not a bare path. Use f'sqlite:///{path}'.")
-    elif not _names_a_redis(target):
-        raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
+    if not isinstance(target, str):
+        if not _names_a_redis(target):
+            raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
+        return _redis_store(target, timeout, access)
+    match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
+    if not match:
+        raise ValueError(f"store must be a URL, not a bare path or host. {_FORMS}")
+    scheme, location = match[1].lower(), target[match.end() :]
+    if scheme == "sqlite":
+        path = _sqlite_path(location)
+        _check_file(path, access)
+        return _sqlite_store(path, timeout, access)
+    if scheme in _POSTGRES_SCHEMES:
+        return _postgres_store(f"postgresql://{location}", timeout, access)
+    if scheme in ("redis", "rediss"):
+        return _redis_store(target, timeout, access)
+    raise ValueError(f"store has the unknown scheme {scheme!r}. {_FORMS}")
+
+
+@lru_cache(maxsize=16)
+def _sqlite_store(path: str, timeout: float, access: Access) -> Store:
+    from ._sql.sqlite.database import SQLiteDatabase
+
+    return SqlStore(SQLiteDatabase(path, timeout, access), timeout, access)
+
+
+@lru_cache(maxsize=16)
+def _postgres_store(url: str, timeout: float, access: Access) -> Store:
+    try:
+        import psycopg  # noqa: F401
+        import psycopg_pool  # noqa: F401
+    except ImportError as error:
+        raise missing_extra("postgres", "psycopg 3 and its pool") from error
+    from ._sql.postgres.database import PostgresDatabase
+
+    return SqlStore(PostgresDatabase(url, timeout, access), timeout, access)
+
+
+def _redis_store(source: object, timeout: float, access: Access) -> Store:
     try:
         import redis  # noqa: F401
     except ImportError as error:
         raise missing_extra("redis", "redis-py") from error
     from ._redis.store import open_redis
 
-    return open_redis(target, timeout, "read" if read_only else "create")
+    return open_redis(source, timeout, access)
 
 
 def _names_a_redis(target: object) -> bool:
@@ -50,10 +91,7 @@ def _names_a_redis(target: object) -> bool:
     return any(kind.__module__.startswith("redis.") for kind in type(target).__mro__)
 
 
-def _open_sqlite(location: str, timeout: float, read_only: bool) -> Store:
-    from ._sqlite import shared_store
-
-    path = _sqlite_path(location)
+def _check_file(path: str, access: Access) -> None:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +99,7 @@ def _open_sqlite(location: str, timeout: float, read_only: bool) -> Store:
     except OSError as error:
         raise ValueError(f"The store's file {path!r} cannot be used: {error.strerror}.") from error
     if status is None:
-        if read_only:
+        if access != "create":
             raise ValueError(f"The store's file {path!r} does not exist. Check the path.")
         if not os.path.isdir(directory := os.path.dirname(path)):
             raise ValueError(
@@ -71,9 +109,6 @@ def _open_sqlite(location: str, timeout: float, read_only: bool) -> Store:
     elif not stat.S_ISREG(status.st_mode):
         kind = "a directory" if stat.S_ISDIR(status.st_mode) else "not a regular file"
         raise ValueError(f"The store's path {path!r} is {kind}. Name a file, such as spend.db.")
-    store = shared_store(path, timeout, read_only)
-    store.close_unless_on(status.st_ino if status else None)
-    return store
 
 
 def _sqlite_path(location: str) -> str:

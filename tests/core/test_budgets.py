@@ -17,7 +17,7 @@ from executionkit_integrations import (
 from executionkit_integrations._meter.request import Batch
 from executionkit_integrations._values.errors import recast
 from executionkit_integrations._values.usage import Reply
-from executionkit_integrations.stores import _in_memory as _memory
+from executionkit_integrations.stores import _memory as _memory
 from tests.core.calls import metered, new_call, spend, started
 
 

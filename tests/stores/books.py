@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from executionkit_integrations._books.books import Books
 from executionkit_integrations._values.periods import FIRST_DAY, LAST_DAY, slot_of
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._in_memory import MemoryStore
+from executionkit_integrations.stores._memory import MemoryStore
 from executionkit_integrations.stores._open import open_store
 from executionkit_integrations.stores._types import Charge, Hold, Limit
 

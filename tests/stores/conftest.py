@@ -2,21 +2,11 @@ import pytest
 
 from tests.redis_server import RedisServer
 from tests.stores.books import books_at
-from tests.stores.helpers import store_at
-
-
-@pytest.fixture
-def store(store_url):
-    store = store_at(store_url)
-    yield store
-    store.close()
 
 
 @pytest.fixture
 def books(store_url):
     books = books_at(store_url)
-    if not hasattr(books.store, "apply"):
-        pytest.skip("This store is not on the new contract yet.")
     yield books
     books.store.close()
 

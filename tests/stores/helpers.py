@@ -1,70 +1,12 @@
-"""Short ways to talk to a store, and to run work in other processes."""
+"""Short ways to wait for a condition, and to run work in other processes."""
 
 import multiprocessing
 import time
 import traceback
-from datetime import UTC, datetime
 
 from executionkit_integrations._values.errors import StoreUnavailableError
-from executionkit_integrations._values.periods import FIRST_DAY, LAST_DAY, slot_of
-from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._base import Entry, Hold
-from executionkit_integrations.stores._memory import MemoryStore
-from executionkit_integrations.stores._open import open_store
 
-DAY = 86400
-ALIVE, ENDED = 600.0, -1.0  # Leases. A negative one has ended as soon as it is given.
 PASSWORD = "s3cret-Word"
-
-
-def slot_at(moment):
-    when = datetime.fromisoformat(moment).replace(tzinfo=UTC)
-    return slot_of(when.date().isoformat(), int(when.timestamp()))
-
-
-NOW = slot_at("2031-03-12T09:00")
-
-
-def store_at(url, timeout=30, **options):
-    return MemoryStore() if url is None else open_store(url, timeout=timeout, **options)
-
-
-def lineage(budget):
-    names = budget.split("/")
-    return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
-
-
-def root_of(budget):
-    return budget.partition("/")[0]
-
-
-def entry(budget, cost, *, slot=NOW, model="m", step="s", hourly=False, keep_days=400, labels=()):
-    tally = cost if isinstance(cost, Tally) else Tally(cost, calls=1)
-    tallies = [(key, tally) for key in lineage(budget)]
-    return Entry(slot, hourly, slot.hour + keep_days * DAY, model, step, tallies, labels)
-
-
-def reserve(store, call, budget, amount, *, most=None, lease=ALIVE, expected=1, **details):
-    """Whether the hold was taken. `most` is a ceiling on the root's all-time balance."""
-    estimate = entry(budget, Tally(expected, expected, calls=1), **details)
-    hold = Hold(call, estimate.slot, [(key, amount) for key in lineage(budget)], lambda: estimate)
-    limits = [] if most is None else [(root_of(budget), "all", most)]
-    return store.reserve(root_of(budget), hold, limits, lease)[0]
-
-
-def settle(store, call, budget, cost, **details):
-    """What the budget has spent afterwards. A cost of None only releases."""
-    booked = None if cost is None else entry(budget, cost, **details)
-    return store.settle(root_of(budget), call, booked, [(budget, "all")])[0]
-
-
-def balance(store, budget, period="all"):
-    [(total, reserved)] = store.read(root_of(budget), [(budget, period)])
-    return total.cost, reserved
-
-
-def all_rows(store, budget, descendants=False):
-    return sorted(store.rows(root_of(budget), budget, FIRST_DAY, LAST_DAY, descendants=descendants))
 
 
 def wait_until(condition, seconds=60):

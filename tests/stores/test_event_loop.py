@@ -11,8 +11,9 @@ from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker
 from executionkit_integrations._tracker import shared_client
+from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
-from tests.stores.helpers import balance, forking, store_at, wait_until
+from tests.stores.helpers import forking, wait_until
 from tests.stores.outages import redis_hanging, sqlite_locked
 
 
@@ -86,17 +87,17 @@ async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     monkeypatch.setattr(shared_client, "LOOP_SECONDS", 0)
     client, reads = tracker._budget.client, []
     with block:
-        for _ in range(50):
+        for _ in range(200):
             client.briefly(lambda: reads.append(tracker.total_cost))
-    client._brief_workers.shutdown()  # Python waits for this as it exits.
-    assert len(reads) <= 4  # One for each thread.
+    client._background.wait_until_idle(60)
+    assert len(reads) <= shared_client.THREADS
 
 
 async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
     monkeypatch.setattr(shared_client, "TURN_SECONDS", 0)
     monkeypatch.setattr(shared_client, "RETRY_SECONDS", 3600)
     CostTracker(name="acme", store=sqlite_url).charge(1)
-    wait_until(lambda: balance(store_at(sqlite_url), "acme") == (10**12, 0))
+    wait_until(lambda: balance(books_at(sqlite_url), "acme") == (10**12, 0))
 
 
 async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
@@ -148,9 +149,7 @@ async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
         call.cancel()
         await asyncio.wait([call])
     # Nothing else shows when the reserve that was under way has landed.
-    client = tracker._budget.client
-    workers, client._workers = client._workers, ThreadPoolExecutor(4)
-    workers.shutdown()
+    tracker._budget.client._workers.wait_until_idle(60)
     assert (tracker.total_cost, tracker.reserved, provider.requests) == (0, 0, [])
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from executionkit_integrations.stores import _in_memory
+from executionkit_integrations.stores import _memory
 from tests.stores.books import ALIVE, NOW, balance, books_at, hold_for, rows, settle
 
 
@@ -14,7 +14,7 @@ def breaking_in(line_number, intruder, work):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename != _in_memory.__file__:
+        if frame.f_code.co_filename != _memory.__file__:
             return None
         if event == "line" and next(lines) == line_number:
             intruder()

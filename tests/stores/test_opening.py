@@ -9,22 +9,19 @@ import pytest
 
 from executionkit_integrations._values.errors import StoreUnavailableError
 from executionkit_integrations._values.usage import Tally
+from executionkit_integrations.stores._types import Balance
 from tests.redis_server import RedisServer, free_ports
-from tests.stores.helpers import (
-    ENDED,
-    NOW,
-    PASSWORD,
-    all_rows,
-    balance,
-    reserve,
-    settle,
-    store_at,
-    texts_of,
-)
+from tests.stores.books import ENDED, NOW, balance, books_at, reserve, rows, settle
+from tests.stores.helpers import PASSWORD, texts_of
 
 redis = pytest.importorskip("redis")
 
 HOST = "127.0.0.1:1"  # Opening connects to nothing.
+
+
+def reopened(books):
+    """As another process opens it from a pickle."""
+    return books_at(pickle.loads(pickle.dumps(books.store.target)), timeout=29)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +31,7 @@ HOST = "127.0.0.1:1"  # Opening connects to nothing.
         ("spend.db", "bare path"),
         (Path("spend.db"), "bare path"),
         (f":{PASSWORD}@{HOST}", "bare path or host"),
-        (f"postgres://me:{PASSWORD}@{HOST}/db", "unknown scheme 'postgres'"),
+        (f"mysql://me:{PASSWORD}@{HOST}/db", "unknown scheme 'mysql'"),
         ("sqlite://", "needs a file"),
         ("sqlite:///:memory:", "needs a file"),
         ("sqlite://spend.db", "three slashes"),
@@ -59,33 +56,33 @@ HOST = "127.0.0.1:1"  # Opening connects to nothing.
 def test_a_bad_url_is_explained_without_its_password(url, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match=cause) as caught:
-        store_at(url)
+        books_at(url)
     assert PASSWORD not in texts_of(caught.value)
     assert not list(tmp_path.iterdir())
 
 
 def test_other_objects_are_refused_by_type():
     with pytest.raises(TypeError, match="asyncio Redis client"):
-        store_at(redis.asyncio.Redis.from_url(f"redis://{HOST}"))
+        books_at(redis.asyncio.Redis.from_url(f"redis://{HOST}"))
     with pytest.raises(TypeError, match="not ConnectionPool"):
-        store_at(redis.ConnectionPool.from_url(f"redis://{HOST}"))
+        books_at(redis.ConnectionPool.from_url(f"redis://{HOST}"))
     with pytest.raises(TypeError, match="type int"):
-        store_at(6379)
+        books_at(6379)
 
 
 def test_a_missing_redis_py_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     with pytest.raises(ImportError, match=r"executionkit-integrations\[redis\]"):
-        store_at(f"redis://{HOST}")
+        books_at(f"redis://{HOST}")
 
 
 def test_a_relative_path_is_resolved_at_once_and_created_on_first_use(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    store = store_at("sqlite:///spend #1 100%.db")
+    books = books_at("sqlite:///spend #1 100%.db")
     assert not list(tmp_path.iterdir())
     monkeypatch.chdir(tmp_path.parent)
-    settle(store, "call", "a", 1)
-    store.close()
+    settle(books, "call", "a", 1)
+    books.store.close()
     assert [path.name for path in tmp_path.iterdir()] == ["spend #1 100%.db"]
 
 
@@ -94,22 +91,22 @@ def test_a_relative_path_is_resolved_at_once_and_created_on_first_use(tmp_path, 
 )
 def test_the_users_own_client_works_and_pickles(shared_redis, redis_url, options):
     with shared_redis.client(db=3, **options) as client:
-        store = store_at(client)
-        assert store.identity == store_at(f"{redis_url}/3").identity
-        settle(store, "1", "a", 2**60)
-        assert settle(pickle.loads(pickle.dumps(store)), "2", "a", 1) == 2**60 + 1
-        store.close()
+        books = books_at(client)
+        assert books.store.identity == books_at(f"{redis_url}/3").store.identity
+        settle(books, "1", "a", 2**60)
+        assert settle(reopened(books), "2", "a", 1) == 2**60 + 1
+        books.store.close()
         assert client.dbsize() > 0
-    assert balance(store_at(redis_url), "a") == (0, 0)
+    assert balance(books_at(redis_url), "a") == (0, 0)
 
 
 def test_a_password_is_used_and_never_shown(tmp_path):
     with RedisServer(tmp_path, "--requirepass", f"{PASSWORD}/") as server:
-        store = store_at(server.url.replace("//", f"//:{PASSWORD}%2F@"))
-        assert settle(store, "call", "a", 1) == 1
-        assert PASSWORD not in store.identity
+        books = books_at(server.url.replace("//", f"//:{PASSWORD}%2F@"))
+        assert settle(books, "call", "a", 1) == 1
+        assert PASSWORD not in books.store.identity
         with pytest.raises(StoreUnavailableError, match="password") as caught:
-            balance(store_at(server.url.replace("//", f"//:{PASSWORD}@")), "a")
+            balance(books_at(server.url.replace("//", f"//:{PASSWORD}@")), "a")
     assert PASSWORD not in texts_of(caught.value)
 
 
@@ -122,10 +119,10 @@ def test_rediss_checks_the_servers_certificate(tmp_path):
     files = ("--tls-key-file", key, "--tls-cert-file", certificate)
     with RedisServer(tmp_path, "--tls-port", str(port), "--tls-auth-clients", "no", *files):
         url = f"rediss://127.0.0.1:{port}"
-        trusting = store_at(f"{url}?ssl_ca_certs={certificate}")
-        assert settle(pickle.loads(pickle.dumps(trusting)), "call", "a", 1) == 1
+        trusting = books_at(f"{url}?ssl_ca_certs={certificate}")
+        assert settle(reopened(trusting), "call", "a", 1) == 1
         with pytest.raises(StoreUnavailableError, match="certificate verify failed"):
-            balance(store_at(url), "a")
+            balance(books_at(url), "a")
 
 
 def test_a_server_that_quotes_the_password_back_is_not_repeated(tmp_path):
@@ -133,7 +130,7 @@ def test_a_server_that_quotes_the_password_back_is_not_repeated(tmp_path):
         RedisServer(tmp_path, "--rename-command", "AUTH", "") as server,
         pytest.raises(StoreUnavailableError, match="unknown command") as caught,
     ):
-        balance(store_at(server.url.replace("//", f"//:{PASSWORD}@")), "a")
+        balance(books_at(server.url.replace("//", f"//:{PASSWORD}@")), "a")
     assert PASSWORD not in texts_of(caught.value)
 
 
@@ -142,33 +139,33 @@ def test_reading_only_shows_lapsed_holds_and_changes_nothing(shared_url, tmp_pat
         changes = shared_redis.command("INFO", "persistence")["rdb_changes_since_last_save"]
         return changes, {path: path.read_bytes() for path in tmp_path.iterdir()}
 
-    writer = store_at(shared_url)
+    writer = books_at(shared_url)
     settle(writer, "done", "a", 10)
     reserve(writer, "running", "a", 100)
     reserve(writer, "dead", "a/b", 50, expected=3, lease=ENDED)
-    writer.close()
+    writer.store.close()
     before = contents()
 
-    reader = store_at(shared_url, read_only=True)
-    assert reader.read("a", [("a", NOW.day)]) == [(Tally(13, 3, calls=2), 100)]
-    assert [(row.budget, row.tally.cost) for row in all_rows(reader, "a", True)] == [
+    reader = books_at(shared_url, access="read")
+    assert reader.read("a", [("a", NOW.day)]) == [Balance(Tally(13, 3, calls=2), 100)]
+    assert [(row.budget, row.tally.cost) for row in rows(reader, "a", depth=None)] == [
         ("a", 13),
         ("a/b", 3),
     ]
     assert dict(reader.budgets()) == {"a": None, "a/b": None}
     with pytest.raises(StoreUnavailableError, match="only for reading"):
         settle(reader, "new", "a", 1)
-    reader.close()
+    reader.store.close()
     assert contents() == before
 
 
 def test_a_reader_follows_a_writer_that_comes_and_goes(shared_url):
-    writer = store_at(shared_url)
+    writer = books_at(shared_url)
     settle(writer, "0", "a", 1)
-    writer.close()
-    reader = store_at(shared_url, read_only=True)
+    writer.store.close()
+    reader = books_at(shared_url, access="read")
     for count in range(1, 5):
         assert balance(reader, "a") == (count, 0)
         settle(writer, str(count), "a", 1)
         if count % 2:
-            writer.close()
+            writer.store.close()

@@ -13,8 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker, StoreUnavailableError
+from executionkit_integrations._tracker import shared_client
+from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
-from tests.stores.helpers import balance, eventually, forking, in_processes, store_at, wait_until
+from tests.stores.helpers import eventually, forking, in_processes, wait_until
 from tests.stores.outages import OUTAGES, owe_a_charge, redis_down, redis_hanging, sqlite_locked
 from tests.stores.proxy import Proxy
 
@@ -94,7 +96,7 @@ def test_a_failed_settle_keeps_the_reply_and_lands_once_by_itself(provider, outa
             provider.release()
             assert [reply.result() for reply in replies] == [REPLY.text] * 2
 
-    wait_until(lambda: balance(store_at(outage.url), "acme") == (2 * 10**11, 0))
+    wait_until(lambda: balance(books_at(outage.url), "acme") == (2 * 10**11, 0))
     assert eventually(client.handler.tracker.status).total_cost == billed(provider)
 
 
@@ -119,11 +121,11 @@ async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server,
 
     monkeypatch.setattr(tracker, "status", read_once_all_are_queued)
     with redis_hanging(server):
-        crowd = asyncio.gather(*[tracker.astatus() for _ in range(100)], return_exceptions=True)
+        crowd = asyncio.gather(*[tracker.astatus() for _ in range(200)], return_exceptions=True)
         await asyncio.sleep(0)
         all_queued.set()
-        assert [type(error) for error in await crowd] == [StoreUnavailableError] * 100
-    assert len(reads) <= 4  # One for each of the client's threads.
+        assert [type(error) for error in await crowd] == [StoreUnavailableError] * 200
+    assert len(reads) <= shared_client.THREADS
 
 
 def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
@@ -131,7 +133,7 @@ def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
     tracker.charge(1)
 
     def interrupt():
-        wait_until(lambda: tracker._budget.client.books.store._writer._in_use)
+        wait_until(lambda: tracker._budget.client._writing_threads)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     def time_limit(*_):

@@ -6,17 +6,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from executionkit_integrations import CostTracker
 from executionkit_integrations._tracker.shared_client import client_for
 from executionkit_integrations.stores._memory import MemoryStore
-from tests.stores.helpers import (
-    ENDED,
-    balance,
-    forking,
-    in_processes,
-    reserve,
-    settle,
-    store_at,
-)
+from tests.stores.books import ENDED, balance, books_at, reserve, settle
+from tests.stores.helpers import forking, in_processes
 
 
 def in_threads(count, work):
@@ -30,15 +24,17 @@ def in_threads(count, work):
         return list(pool.map(run, range(count)))
 
 
-def test_of_100_threads_exactly_5_get_a_hold(store):
-    assert sum(in_threads(100, lambda index: reserve(store, str(index), "a", 10, most=49))) == 5
-    assert balance(store, "a") == (0, 50)
+def test_of_100_threads_exactly_5_get_a_hold(books):
+    assert sum(in_threads(100, lambda index: reserve(books, str(index), "a", 10, most=49))) == 5
+    assert balance(books, "a") == (0, 50)
 
 
-def test_threads_that_repeat_one_settle_and_one_claim_count_once(store):
-    reserve(store, "call", "a", 10, lease=ENDED)
-    assert set(in_threads(16, lambda _: settle(store, "call", "a", 7))) == {7}
-    assert sum(in_threads(16, lambda index: store.claim("a", ("a", "all"), "x", str(index)))) == 1
+def test_threads_that_repeat_one_settle_and_one_mark_count_once(books):
+    reserve(books, "call", "a", 10, lease=ENDED)
+    assert set(in_threads(16, lambda _: settle(books, "call", "a", 7))) == {7}
+    assert (
+        sum(in_threads(16, lambda index: books.mark_alert("a", ("a", "all"), "x", str(index)))) == 1
+    )
 
 
 def test_threads_that_open_a_store_together_get_one_client():
@@ -53,65 +49,65 @@ def test_threads_that_open_a_store_together_get_one_client():
 
 def test_8_processes_open_a_new_store_and_their_256_threads_share_it(shared_url):
     def process(number):
-        store = store_at(shared_url)
+        books = books_at(shared_url)
 
         def thread(index):
             taken = 0
             for turn in range(4):
                 call = f"{number} {index} {turn}"
-                if reserve(store, call, f"a/{number}", 10, most=6999):
-                    settle(store, call, f"a/{number}", 10)
+                if reserve(books, call, f"a/{number}", 10, most=6999):
+                    settle(books, call, f"a/{number}", 10)
                     taken += 1
             return taken
 
         return sum(in_threads(32, thread))
 
     assert sum(in_processes(8, process)) == 700
-    assert balance(store_at(shared_url), "a") == (7000, 0)
+    assert balance(books_at(shared_url), "a") == (7000, 0)
 
 
-def test_a_pickled_store_has_the_same_data(shared_url):
-    store = store_at(shared_url)
-    settle(store, "1", "a", 1)
-    copy = pickle.loads(pickle.dumps(store))
-    assert (copy.identity, settle(copy, "2", "a", 1)) == (store.identity, 2)
+def test_a_pickled_tracker_has_the_same_data(shared_url):
+    tracker = CostTracker(store=shared_url)
+    tracker.charge(1)
+    pickle.loads(pickle.dumps(tracker)).charge(1)
+    assert tracker.total_cost == 2
 
 
 def test_a_fork_in_the_middle_of_other_threads_writes_is_safe(shared_url):
-    store, stop = store_at(shared_url), threading.Event()
+    books, stop = books_at(shared_url), threading.Event()
 
     def write(name):
         count = 0
         while not stop.is_set():
             count += 1
-            settle(store, f"{name} {count}", "a/parent", 1)
+            settle(books, f"{name} {count}", "a/parent", 1)
         return count
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(write, name) for name in "xy"]
         try:
-            in_processes(4, lambda n: [settle(store, f"{n} {i}", "a/child", 1) for i in range(10)])
+            in_processes(4, lambda n: [settle(books, f"{n} {i}", "a/child", 1) for i in range(10)])
         finally:
             stop.set()
-    assert balance(store, "a") == (40 + sum(writer.result() for writer in writers), 0)
+    assert balance(books, "a") == (40 + sum(writer.result() for writer in writers), 0)
 
 
 def test_a_child_keeps_writing_after_its_parent_closes_the_store(shared_url):
-    store = store_at(shared_url)
-    settle(store, "parent", "a", 1)
+    books = books_at(shared_url)
+    settle(books, "parent", "a", 1)
     opened, closed = forking.Event(), forking.Event()
 
     def child():
-        settle(store, "before", "a", 10)
+        settle(books, "before", "a", 10)
         opened.set()
         closed.wait(60)
-        settle(store, "after", "a", 100)
+        settle(books, "after", "a", 100)
         os._exit(0)
 
     process = forking.Process(target=child)
     process.start()
     assert opened.wait(60)
-    store.close()
+    books.store.close()
     closed.set()
     process.join()
-    assert balance(store, "a") == (111, 0)
+    assert balance(books, "a") == (111, 0)
