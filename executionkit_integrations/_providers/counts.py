@@ -64,7 +64,8 @@ def read_counts(
         counted.input_tokens or counted.output_tokens or counted.searches or counted.stated_cost
     ):
         return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
-    reply = Reply(counted, doubt="" if adds_up else _DO_NOT_ADD_UP, unknown_fields=unknown)
+    doubt = "" if adds_up else _DO_NOT_ADD_UP
+    reply = Reply(counted, doubt=doubt, unknown_fields=unknown, is_summary=shape.is_summary)
     if isinstance(iterations, list):
         return _with_iterations(reply, iterations, counted.service_tiers, billed_refusers)
     return reply

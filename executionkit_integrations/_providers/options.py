@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .estimate import Content
+from .extras import extras_in
 from .fields import amount, fields_of, part, snake_case, text_at
 
 LIMITS = (
@@ -119,11 +120,18 @@ def add_prompt_options(content: Content, options: Any) -> None:
     A framework's options also hold clients, keys and addresses, which are never sent as input.
     """
     content.note_caching(options)
+    note_extras(content, options)
     for name, value in _options_in(options):
         if name in _SCHEMAS and value:
             _add_schema(content, value)
         elif name in _CONTENT:
             content.add(value)
+
+
+def note_extras(content: Content, options: Any) -> None:
+    """Note what these options, or a model's fields, add to the bill beside plain tokens."""
+    for name, value in _options_in(options):
+        content.extras += extras_in(name, value)
 
 
 def _add_messages(content: Content, messages: list[Any]) -> None:

@@ -19,6 +19,7 @@ class Shape:
         counts: For each field of `CallUsage`, its path.
         total: Input plus output, against which the counts are checked.
         total_may_hide_thinking: Whether a larger total means output that has no count of its own.
+        is_summary: Whether a framework made it, and may have left parts of the bill out.
         harmless: Paths that repeat a count, or that do not change the bill.
     """
 
@@ -27,6 +28,7 @@ class Shape:
     counts: Mapping[str, str]
     total: str = "total_tokens"
     total_may_hide_thinking: bool = True
+    is_summary: bool = False
     harmless: tuple[str, ...] = ()
 
     @cached_property
@@ -93,6 +95,7 @@ SHAPES = (
     Shape(
         "LangChain's usage_metadata, whose keys gain a prefix on OpenAI's service tiers",
         markers=("input_token_details", "output_token_details"),
+        is_summary=True,
         counts={
             "input_tokens": "input_tokens",
             "output_tokens": "output_tokens",

@@ -71,6 +71,7 @@ class Reply:
         is_running: Whether the counts are a stream's so far, and not its last.
         is_queued: Whether this only accepts a background job, whose usage comes later.
         may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
+        is_summary: Whether the counts are a framework's summary of the provider's own.
         is_unbilled: Whether the provider waives `usage`, as it does for some refusals.
         is_deployment: Whether the name asked for is an Azure deployment's, and so no model's.
     """
@@ -84,6 +85,7 @@ class Reply:
     is_running: bool = False
     is_queued: bool = False
     may_lack_cache_lifetimes: bool = False
+    is_summary: bool = False
     is_unbilled: bool = False
     is_deployment: bool = False
 

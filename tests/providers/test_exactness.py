@@ -263,3 +263,30 @@ def test_an_advisor_with_no_key_is_named(charge):
     cost, exact, [warning] = charge(LangChain, "anthropic", reply, {"big": CHEAP}, model="big")
     assert (cost, exact) == (0.0024, False)
     assert "rates['sage']" in warning
+
+
+@pytest.mark.parametrize(
+    ("api", "options", "name"),
+    [
+        (
+            "anthropic",
+            {"context_management": {"edits": [{"type": "compact_20260112"}]}},
+            "compaction",
+        ),
+        ("anthropic", {"tools": [{"type": "advisor_20260301", "name": "advisor"}]}, "an advisor"),
+        ("anthropic", {"inference_geo": "us"}, "a region"),
+        ("openai_responses", {"tools": [{"type": "image_generation"}]}, "the image tool"),
+        ("gemini", {"response_modalities": ["IMAGE"]}, "images"),
+    ],
+)
+def test_a_part_that_langchain_drops_is_not_called_exact(provider, api, options, name):
+    model = getattr(LangChain.models, api)(provider).bind(**options)
+    with LangChain.handler(rates=CHEAP) as watched:
+        run(LangChain, model, streamed=True)
+    with (
+        LangChain.handler(rates=CHEAP, watch="off") as blind,
+        pytest.warns(CostWarning, match=name),
+    ):
+        run(LangChain, model, streamed=True)
+    assert watched.tracker.estimated_part == 0
+    assert blind.tracker.estimated_part == blind.tracker.total_cost > 0
