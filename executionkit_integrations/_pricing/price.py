@@ -52,9 +52,9 @@ class Priced:
         return Priced(self.cost + other.cost, self.exact and other.exact, warnings)
 
 
-def doubted(*warnings: str) -> Priced:
-    """Added to a price, this makes it an estimate if there is any warning."""
-    return Priced(0, not warnings, warnings)
+def doubted(warning: str) -> Priced:
+    """Added to a price, this makes it an estimate."""
+    return Priced(0, exact=False, warnings=(warning,))
 
 
 class NoPriceError(Exception):
@@ -97,6 +97,8 @@ class RatePrice:
         self._rates = dict.fromkeys(TOKEN_RATES + FEES, 0) | self._given
         for name in _FALLBACKS:
             self._rates[name] = self._given[self._stand_in(name)]
+        self._dearest_input = max(self._rates[name] for name in INPUT_RATES)
+        self._dearest_output = max(self._rates[name] for name in OUTPUT_RATES)
         self._long_context = {n: RatePrice(key, r, self) for n, r in rates.long_context.items()}
         self._tiers: dict[str, RatePrice] = {}
         self._factors: dict[str, Fraction] = {}
@@ -105,6 +107,7 @@ class RatePrice:
                 self._tiers[name] = RatePrice(key, tier, self)
             else:
                 self._factors[name] = Fraction(tier)
+        self._dearest_factor = math.prod(each for each in self._factors.values() if each > 1)
         nested = (*self._long_context.values(), *self._tiers.values())
         may_cost = any(self._given.values()) or rates.stated_cost
         self.is_free: bool = not may_cost and all(price.is_free for price in nested)
@@ -129,13 +132,12 @@ class RatePrice:
         return _round(input_tokens * self._rates["router_input"])
 
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
-        fine = input_tokens * max(self._rates[name] for name in INPUT_RATES)
-        fine += output_tokens * max(self._rates[name] for name in OUTPUT_RATES)
+        fine = input_tokens * self._dearest_input + output_tokens * self._dearest_output
         worst = _round(fine + self._rates["per_request"])
         reachable = [price for n, price in self._long_context.items() if input_tokens > n]
         for price in (*reachable, *self._tiers.values()):
             worst = max(worst, price.worst_case(model, input_tokens, output_tokens))
-        return math.ceil(worst * math.prod(each for each in self._factors.values() if each > 1))
+        return math.ceil(worst * self._dearest_factor)
 
     def _on_tiers(self, tiers: tuple[str, ...]) -> tuple["RatePrice", Fraction | int, list[str]]:
         """The rates of a call on these tiers, the factor on them, and warnings of unknown ones."""
@@ -159,8 +161,8 @@ class RatePrice:
 
     def _missing_rates(self, counts: dict[str, int]) -> list[str]:
         warnings = {}
-        for name in _DEARER_THAN_FALLBACK:
-            if not counts[name] or name in self._given:
+        for name, count in counts.items():
+            if not count or name in self._given or name not in _DEARER_THAN_FALLBACK:
                 continue
             stand_in = self._stand_in(name)
             if stand_in == "cache_write_1h":
@@ -212,6 +214,8 @@ class FunctionPrice:
 
 def _tokens_by_rate(usage: CallUsage) -> dict[str, int]:
     """Split counts that contain one another, so that each token is charged at one rate."""
+    if usage == CallUsage(usage.input_tokens, usage.output_tokens):
+        return {"input": usage.input_tokens, "output": usage.output_tokens}
     reads, writes = usage.cache_read_tokens, usage.cache_write_tokens
     fresh = usage.input_tokens - reads - writes
     if fresh < 0:

@@ -68,8 +68,10 @@ class Quote:
             key: str | None = stating[0].key
         else:
             priced, key = self._from_rates(reply, price)
-            priced += doubted(*map(_unknown_field, reply.unknown_fields))
-            priced += doubted(*(_no_stated_cost(each) for each in stating[:1]))
+            for name in reply.unknown_fields:
+                priced += doubted(_unknown_field(name))
+            if stating:
+                priced += doubted(_no_stated_cost(stating[0]))
         is_unpriced = key is None and not priced.cost
         tokens = total.input_tokens + total.output_tokens + total.embedding_tokens
         tally = Tally(
@@ -95,7 +97,7 @@ class Quote:
             priced = Priced(0)
         for each in reply.passes:
             priced += self._pass(each, reply.model or self._model, price)
-        if self._price:
+        if self._price and self._price.has_rate("router_input"):
             priced += Priced(self._price.router_fee(usage.input_tokens))
         return priced, key
 
@@ -106,10 +108,12 @@ class Quote:
         is_other = not (reply.is_deployment or is_same_model(asked, served))
         priced = _try(price, served, usage)
         if price and priced:
-            has_own_rate = isinstance(price, FunctionPrice) or self._prices.covers(price, served)
-            if is_other and not has_own_rate:
+            is_function = isinstance(price, FunctionPrice)  # It was given the served name.
+            if is_other and not is_function and not self._prices.covers(price, served):
                 priced += doubted(_no_rate_of_its_own(served, price))
-            return priced + Priced(0, exact=usage == counted), price.key
+            if usage != counted:
+                priced += Priced(0, exact=False)
+            return priced, price.key
         # A pricing function may know the name asked for, and not the one in the reply.
         priced = _try(self._price, asked, usage) if served != asked else None
         if self._price and priced:

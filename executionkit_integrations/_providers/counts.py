@@ -31,7 +31,10 @@ def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | N
 
 
 def read_counts(
-    usage: Any, tiers: Iterable[Any] = (), searches: int = 0, billed_refusers: Collection[str] = ()
+    usage: Any,
+    tiers: Collection[Any] = (),
+    searches: int = 0,
+    billed_refusers: Collection[str] = (),
 ) -> Reply:
     """As `read_usage`, with the passes kept apart, and with what is in doubt.
 
@@ -54,15 +57,16 @@ def read_counts(
         counted, adds_up = _reconcile(CallUsage(**counts), total, shape)
     except (ValueError, OverflowError):
         return Reply(doubt=_UNREADABLE)
-    counted = counted._replace(
-        searches=counted.searches or searches,
-        service_tiers=_tier_names([*tiers, *map(flat.get, TIERS)]),
-        stated_cost=_stated_cost(flat),
-    )
-    unknown = unknown_fields({path: flat[path] for path in flat.keys() - shape.known_paths})
-    if not (
-        counted.input_tokens or counted.output_tokens or counted.searches or counted.stated_cost
-    ):
+    others = {path: flat[path] for path in flat.keys() - shape.known_paths}
+    unknown = unknown_fields(others) if others else ()
+    if others or tiers or searches:
+        counted = counted._replace(
+            searches=counted.searches or searches,
+            service_tiers=_tier_names([*tiers, *map(others.get, TIERS)]),
+            stated_cost=_stated_cost(flat),
+        )
+    has_tokens = counted.input_tokens or counted.output_tokens
+    if not (has_tokens or counted.searches or counted.stated_cost):
         return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
     doubt = "" if adds_up else _DO_NOT_ADD_UP
     reply = Reply(counted, doubt=doubt, unknown_fields=unknown, is_summary=shape.is_summary)
@@ -73,7 +77,7 @@ def read_counts(
 
 def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     """The paths of these that hold a count or cost, unless they are known to be harmless."""
-    paths = (path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path))
+    paths = [path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path)]
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
 
 
@@ -82,18 +86,23 @@ def grounded_searches(grounding: Any, model: str) -> int:
 
 
 def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
-    return next((shape for shape in SHAPES if not fields.keys().isdisjoint(shape.markers)), None)
+    for shape in SHAPES:
+        if not fields.keys().isdisjoint(shape.markers):
+            return shape
+    return None
 
 
 def _evaluate(formula: str, flat: Mapping[str, Any]) -> int:
     for alternative in formula.split("|"):
-        count = sum(_count(flat[path]) for path in alternative.split("+") if path in flat)
+        count = sum([_count(flat[path]) for path in alternative.split("+") if path in flat])
         if count:
             return count
     return 0
 
 
 def _count(value: Any) -> int:
+    if type(value) is int and 0 <= value <= _LARGEST_COUNT:
+        return value
     number = amount(value or 0)
     if number is None or number > _LARGEST_COUNT or not number.is_integer():
         raise ValueError("not a count")
@@ -124,7 +133,9 @@ def _reconcile(usage: CallUsage, total: int, shape: Shape) -> tuple[CallUsage, b
         adds_up = False
     if usage.audio_output_tokens + usage.image_output_tokens > outputs:
         adds_up = False
-    return usage._replace(input_tokens=inputs, output_tokens=outputs), adds_up
+    if (inputs, outputs) != (usage.input_tokens, usage.output_tokens):
+        usage = usage._replace(input_tokens=inputs, output_tokens=outputs)
+    return usage, adds_up
 
 
 def _with_iterations(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
+from itertools import chain
 from numbers import Number
 from typing import Any
 
@@ -64,10 +65,25 @@ def values_at(source: Any, path: str) -> Iterator[Any]:
         yield source.value if isinstance(source, Enum) else source
 
 
-def values_in(fields: Mapping[str, Any], path: str) -> list[Any]:
-    """As `values_at`, for fields whose own names are in snake case already."""
-    name, _, rest = path.partition(".")
-    return list(values_at(fields[name], rest)) if name in fields else []
+class Paths:
+    """Several places in which to look, among fields whose own names are in snake case already."""
+
+    def __init__(self, *paths: str) -> None:
+        self._paths = [path.partition(".") for path in paths]
+        self._names = frozenset(name for name, _, _ in self._paths)
+
+    def values(self, fields: Mapping[str, Any]) -> list[Any]:
+        if self._names.isdisjoint(fields):
+            return []
+        found = (values_at(fields[name], rest) for name, _, rest in self._paths if name in fields)
+        return list(chain.from_iterable(found))
+
+    def text(self, fields: Mapping[str, Any]) -> str:
+        """The first text found; "" if there is none."""
+        for value in self.values(fields):
+            if value and isinstance(value, str):
+                return value
+        return ""
 
 
 def text_at(source: Any, *paths: str) -> str:

@@ -1,6 +1,7 @@
 """What a model's name says about it."""
 
 import re
+from functools import lru_cache
 
 # A gateway's or a cloud's prefix, as in "openai/gpt-4o" and "us.anthropic.claude-sonnet-4-5".
 _PREFIX = re.compile(r"^(.*/)?([a-z-]+\.(?=[a-z]))*")
@@ -26,6 +27,7 @@ def billed_searches(queries: int, model: str) -> int:
     return min(queries, 1) if bills_each_prompt else queries
 
 
+@lru_cache(maxsize=256)
 def _family(name: str) -> str:
     # OpenRouter writes "claude-sonnet-4.5" as "claude-4.5-sonnet", so the order does not count.
     words = re.split(r"[-_]", _SUFFIXES.sub("", _PREFIX.sub("", name.lower())).replace(".", "-"))

@@ -8,7 +8,7 @@ from typing import Any
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
 from .counts import read_counts
-from .fields import amount, fields_of, given_fields, part, text_at, values_in
+from .fields import Paths, amount, fields_of, given_fields, part, text_at
 from .output import output_text, unwrap
 from .tokens import count_tokens
 from .tools import ToolUse
@@ -20,11 +20,13 @@ _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invo
 # Ollama and Bedrock's Titan have no usage object: their counts lie among the reply's fields.
 _LOOSE_COUNTS = ("prompt_eval_count", "eval_count", "input_text_token_count")
 
-_MODELS = ("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
+_MODELS = Paths("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
 _MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
-_IDS = ("id", "response_id", "generation_id")
-_TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
-_FINISH_REASONS = ("choices.finish_reason", "candidates.finish_reason", "finish_reason")
+_IDS = Paths("id", "response_id", "generation_id")
+_TIERS = Paths("service_tier", "service_tier.type", "performance_config.latency")
+_BLOCKS = Paths("content", "content_block")
+_VERTEX_COUNTS = Paths("predictions.embeddings.statistics.token_count")
+_FINISH_REASONS = Paths("choices.finish_reason", "candidates.finish_reason", "finish_reason")
 # Only Azure sends these, and there the name asked for is a deployment's.
 _AZURE_FIELDS = ("prompt_filter_results", "content_filters")
 
@@ -82,7 +84,7 @@ def read_reply(
         reply = replace(reply, is_running=False)
     usage = reply.usage
     # A stream's headers are sent before its cost is known, so only here do they count.
-    stated = None if is_event else amount(_lower_case(headers).get(_COST_HEADER))
+    stated = None if is_event else reader.cost_in_header
     if stated is not None and (usage is None or usage.stated_cost is None):
         usage = (usage or CallUsage())._replace(stated_cost=stated)
     if usage is None:
@@ -109,17 +111,15 @@ class ReplyReader:
         kind: Kind = "chat",
         is_deployment: bool = False,
     ) -> None:
-        named = _lower_case(headers)
         self._asked = asked
         self._kind = kind
-        self._is_deployment = is_deployment or any(name in named for name in _AZURE_HEADERS)
+        self._is_deployment = is_deployment
         self._model = ""
-        self._id = named.get(_ID_HEADER, "")
-        self._usage: dict[str, Any] = {
-            count: named[header] for header, count in _COUNT_HEADERS.items() if header in named
-        }
-        self._header_tiers = [named[name] for name in _TIER_HEADERS if name in named]
-        self._tiers: dict[str, str] = {}
+        self._id = ""
+        self._usage: dict[str, Any] = {}
+        self._header_tiers: list[str] = []
+        self.cost_in_header: float | None = None
+        self._tiers: list[Any] = []
         self._tools = ToolUse()
         self._billed_refusers: set[str] = set()
         self._is_waived_refusal = False
@@ -127,15 +127,17 @@ class ReplyReader:
         self._is_running = False
         self._is_queued = False
         self._doubt = ""
+        for name, value in (headers or {}).items():
+            self._note_header(str(name).lower(), value)
 
     def feed(self, event: Any) -> None:
         try:
             outer = given_fields(unwrap(event))
             inner = [given_fields(outer[name]) for name in _ENVELOPES if name in outer]
             # Bedrock's last event is called metadata. Elsewhere that holds the user's own labels.
-            if fields_of(part(outer.get("metadata"), "usage")):
+            if "metadata" in outer and fields_of(part(outer["metadata"], "usage")):
                 inner.append(given_fields(outer["metadata"]))
-            self._is_finished |= bool(_text_in(outer, _FINISH_REASONS))
+            self._is_finished |= bool(_FINISH_REASONS.text(outer))
             for fields in (outer, *inner):
                 self._note_names(fields)
                 self._tools.note(fields)
@@ -148,7 +150,7 @@ class ReplyReader:
         """What the events so far add up to."""
         searches = self._tools.searches(self._model or self._asked)
         try:
-            tiers = [*self._tiers.values(), *self._header_tiers]
+            tiers = self._tiers + self._header_tiers
             reply = read_counts(self._usage, tiers, searches, self._billed_refusers)
         except Exception:
             reply = Reply(doubt="its usage could not be read.")
@@ -172,14 +174,23 @@ class ReplyReader:
             is_deployment=self._is_deployment,
         )
 
+    def _note_header(self, name: str, value: str) -> None:
+        if name in _COUNT_HEADERS:
+            self._usage[_COUNT_HEADERS[name]] = value
+        elif name in _TIER_HEADERS:
+            self._header_tiers.append(value)
+        elif name in _AZURE_HEADERS:
+            self._is_deployment = True
+        elif name == _ID_HEADER:
+            self._id = value
+        elif name == _COST_HEADER:
+            self.cost_in_header = amount(value)
+
     def _note_names(self, fields: Mapping[str, Any]) -> None:
-        self._model = _MODEL_PREFIX.sub("", _text_in(fields, _MODELS)) or self._model
-        self._id = self._id or _text_in(fields, _IDS)
-        self._is_deployment |= any(name in fields for name in _AZURE_FIELDS)
-        for path in _TIERS:
-            tier = _text_in(fields, (path,))
-            if tier:
-                self._tiers[path] = tier
+        self._model = _MODEL_PREFIX.sub("", _MODELS.text(fields)) or self._model
+        self._id = self._id or _IDS.text(fields)
+        self._is_deployment |= not fields.keys().isdisjoint(_AZURE_FIELDS)
+        self._tiers = _TIERS.values(fields) or self._tiers
         if "status" in fields:
             is_open = fields["status"] in ("queued", "in_progress")
             is_job = fields["status"] == "queued" or fields.get("background") is True
@@ -211,7 +222,7 @@ class ReplyReader:
         if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
             category = text_at(fields["stop_details"], "category")
             self._is_waived_refusal = category not in BILLED_REFUSALS
-        for block in values_in(fields, "content") + values_in(fields, "content_block"):
+        for block in _BLOCKS.values(fields):
             is_billed = text_at(block, "trigger.category") in BILLED_REFUSALS
             if is_billed and len(self._billed_refusers) < _MOST_REFUSERS:
                 self._billed_refusers.add(text_at(block, "from.model", "from_.model"))
@@ -224,7 +235,7 @@ def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:
             usage = {"billed_units": usage["billed_units"]} if "billed_units" in usage else {}
         if usage:
             return usage
-    vertex_counts = values_in(fields, "predictions.embeddings.statistics.token_count")
+    vertex_counts = _VERTEX_COUNTS.values(fields)
     if vertex_counts:
         return {"total_tokens": sum(vertex_counts)}
     return {name: fields[name] for name in _LOOSE_COUNTS if name in fields}
@@ -235,14 +246,6 @@ def _updated(opening: Mapping[str, Any], closing: Mapping[str, Any]) -> dict[str
     if closing.get("input_tokens") or closing.get("cache_read_input_tokens"):
         return {**opening, **closing}
     return {**opening, **{name: value for name, value in closing.items() if value}}
-
-
-def _text_in(fields: Mapping[str, Any], paths: tuple[str, ...]) -> str:
-    for path in paths:
-        for value in values_in(fields, path):
-            if value and isinstance(value, str):
-                return value
-    return ""
 
 
 def _as_embedding(usage: CallUsage) -> CallUsage:
@@ -259,7 +262,3 @@ def _is_event(body: Any) -> bool:
     fields = fields_of(body)
     name = str(fields.get("object") or fields.get("type"))
     return name in ("chat.completion.chunk", "message_start") or name.startswith("response.")
-
-
-def _lower_case(headers: Mapping[str, str] | None) -> dict[str, str]:
-    return {str(name).lower(): value for name, value in (headers or {}).items()}

@@ -6,10 +6,10 @@ from typing import Any
 
 from .._values.usage import Reply
 from .counts import read_counts, unknown_fields
-from .fields import amount, flatten, given_fields, text_at, values_in
+from .fields import Paths, amount, flatten, given_fields, text_at, values_at
 from .models import billed_searches
 
-_QUERIES = (
+_QUERIES = Paths(
     "candidates.grounding_metadata.web_search_queries",
     "candidates.grounding_metadata.image_search_queries",
     "grounding_metadata.web_search_queries",
@@ -19,7 +19,7 @@ _FREE_SEARCH_ACTIONS = ("open_page", "find_in_page", "find")
 # Items of a Responses reply whose fee is in no count.
 _ITEMS_WITH_A_FEE = ("file_search_call", "code_interpreter_call", "image_generation_call")
 # Bedrock's guardrails and Groq's compound models are billed by counts that no rate covers.
-_FIELDS_WITH_A_FEE = ("trace.guardrail", "usage_breakdown.models")
+_FIELDS_WITH_A_FEE = {path: Paths(path) for path in ("trace.guardrail", "usage_breakdown.models")}
 _MOST_QUERIES = 1000
 
 
@@ -42,16 +42,18 @@ class ToolUse:
         return self._searches or billed_searches(len(self._query_hashes), model)
 
     def note(self, fields: Mapping[str, Any]) -> None:
-        for query in (query for path in _QUERIES for query in values_in(fields, path)):
+        for query in _QUERIES.values(fields):
             if str(query).strip() and len(self._query_hashes) < _MOST_QUERIES:
                 self._query_hashes.add(hash(query))
-        self._unpriced_fields |= {path for path in _FIELDS_WITH_A_FEE if values_in(fields, path)}
+        for name, path in _FIELDS_WITH_A_FEE.items():
+            if path.values(fields):
+                self._unpriced_fields.add(name)
         if isinstance(fields.get("output"), list) or "tool_usage" in fields:
             self._note_response(fields)
 
     def _note_response(self, response: Mapping[str, Any]) -> None:
         """Each event that holds an OpenAI Response repeats all of it, so the last one counts."""
-        items = [given_fields(item) for item in values_in(response, "output")]
+        items = [given_fields(item) for item in values_at(response.get("output"), "")]
         tool_usage = given_fields(response.get("tool_usage"))
         counted = amount(given_fields(tool_usage.pop("web_search", None)).get("num_requests"))
         self._searches = int(counted or sum(map(_is_billed_search, items)))
@@ -70,5 +72,5 @@ def _is_billed_search(item: Mapping[str, Any]) -> bool:
 
 
 def _image_model(response: Mapping[str, Any]) -> str:
-    tools = values_in(response, "tools")
+    tools = values_at(response.get("tools"), "")
     return text_at([tool for tool in tools if text_at(tool, "type") == "image_generation"], "model")

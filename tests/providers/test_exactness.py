@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+from google.genai.types import Modality
 
 from executionkit_integrations import CostWarning, Rates
 from tests.loopback import Reply
@@ -270,13 +271,13 @@ def test_an_advisor_with_no_key_is_named(charge):
     [
         (
             "anthropic",
-            {"context_management": {"edits": [{"type": "compact_20260112"}]}},
+            {"betas": ["compact"], "context_management": {"edits": [{"type": "compact_20260112"}]}},
             "compaction",
         ),
         ("anthropic", {"tools": [{"type": "advisor_20260301", "name": "advisor"}]}, "an advisor"),
         ("anthropic", {"inference_geo": "us"}, "a region"),
         ("openai_responses", {"tools": [{"type": "image_generation"}]}, "the image tool"),
-        ("gemini", {"response_modalities": ["IMAGE"]}, "images"),
+        ("gemini", {"response_modalities": [Modality.IMAGE]}, "images"),
     ],
 )
 def test_a_part_that_langchain_drops_is_not_called_exact(provider, api, options, name):
