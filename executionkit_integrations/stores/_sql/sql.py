@@ -90,6 +90,16 @@ def _add_to_stored_periods(table: str, columns: Sequence[str]) -> str:
         WHERE budget = :budget AND period IN {_keys(":periods")}"""
 
 
+def _subtract_rows(period: str, condition: str, groups: str) -> str:
+    """Take each group of rows off its budget's total of this period, if that is stored."""
+    return f"""INSERT INTO totals (budget, period, {_listed(TALLY_COLUMNS)})
+        SELECT budget, {period}, {_summed_rows(negated=True)} FROM spending
+        WHERE {condition} GROUP BY {groups}
+        HAVING (SELECT true FROM totals WHERE totals.budget = spending.budget AND period = {period})
+        ON CONFLICT (budget, period) DO UPDATE
+        SET {_adding("totals", TALLY_COLUMNS, "excluded.")}"""
+
+
 def _balances(source: str, budget: str) -> str:
     columns = [*_TOTAL_COLUMNS, *_CREDIT_COLUMNS]
     zero_if_absent = ", ".join(f"coalesce({column}, 0) AS {column}" for column in columns)
@@ -192,17 +202,10 @@ class ChangeSql(StrEnum):
     DELETE_MARK = f"DELETE FROM claims WHERE {_MARK}"
     ADD_RECEIPT = "INSERT INTO receipts (budget, id) VALUES (:budget, :id) ON CONFLICT DO NOTHING"
 
-    # With no period, each row is taken off the total of its own hour.
-    SUBTRACT_ROWS = f"""INSERT INTO totals (budget, period, {_listed(TALLY_COLUMNS)})
-        SELECT spending.budget, coalesce(:period, 'H' || hour), {_summed_rows(negated=True)}
-        FROM spending
-        WHERE {_ROWS_TO_TAKE_OUT} AND (:period IS NOT NULL OR hour != 0) AND (
-            SELECT true FROM totals
-            WHERE totals.budget = spending.budget AND period = coalesce(:period, 'H' || hour)
-        )
-        GROUP BY 1, 2
-        ON CONFLICT (budget, period) DO UPDATE
-        SET {_adding("totals", TALLY_COLUMNS, "excluded.")}"""
+    SUBTRACT_FROM_PERIOD = _subtract_rows(":period", _ROWS_TO_TAKE_OUT, groups="budget")
+    SUBTRACT_FROM_HOURS = _subtract_rows(
+        "'H' || hour", f"{_ROWS_TO_TAKE_OUT} AND hour != 0", groups="budget, hour"
+    )
     DELETE_ROWS_OF_DAYS = f"DELETE FROM spending WHERE {_ROWS_TO_TAKE_OUT}"
     DELETE_TOTALS = f"DELETE FROM totals WHERE {_PAGE_PERIODS} AND {_NOTHING_RESERVED}"
     ZERO_TOTALS = f"""UPDATE totals SET {", ".join(f"{name} = 0" for name in TALLY_COLUMNS)}
@@ -237,6 +240,9 @@ HOLDS = {
 # A budget that has rows, credits or any total also has a total for all time.
 BUDGETS_WITH_TOTAL = f"""SELECT budget FROM totals
     WHERE {_between("budget")} AND period = '{ALL_TIME}' ORDER BY budget LIMIT :count"""
+# The same columns as `sums` gives. Expiry may have dropped some of a past period's totals.
+LIVE_TOTALS = f"""SELECT budget, '', '', '', {_listed(TALLY_COLUMNS)} FROM totals
+    WHERE {_PAGE} AND period = :period AND coalesce(keep_until > clock(), true)"""
 LABELS = f"SELECT budget, label FROM labels WHERE {_between('budget')}"
 OTHER_BUDGETS = " UNION ".join(
     f"SELECT budget FROM {table} WHERE {_between('budget')}"

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ..._values.errors import StoreUnavailableError
+from ..._values.periods import ALL_TIME
+from ..._values.usage import Tally
 from .._changes import Change, Check, Stage
 from .._contract import Access, Outcome
 from .._format import decode_hold, decode_label, join
 from .._types import Account, Balance, Grouping, Hold, Label, Row, is_near
 from . import sql
 from .batching import Batcher
-from .database import Database, Findings, Statement, Write
+from .database import Database, Findings, Rows, Statement, Write
 from .translation import LAST_CHARACTER, as_list, balance_of, descendants_of, page_of, write_of
 
 # A listing reads a page of budgets at a time, and sizes each to take at most about this long.
@@ -89,18 +91,15 @@ class SqlStore:
         depth: int | None,
     ) -> Iterator[Row]:
         span = {"first_day": first_day, "last_day": last_day, "hour": hour}
-        summing, decode = sql.sums(by), self._database.decode_name
-
-        def sums_of(budgets: list[str]) -> Iterator[Row]:
-            query = Statement(summing, page_of(budgets) | span)
-            [rows] = self._database.query(query, is_listing=True)
-            for key, day, model, step, *tally in rows:
-                yield Row(key, day, decode(model), decode(step), join(tally))
-
-        yield from sums_of([budget])
-        if depth != 0:
-            for page in self._pages(*descendants_of(budget)):
-                yield from sums_of([key for key in page.budgets if is_near(key, budget, depth)])
+        summing = Statement(sql.sums(by), span)
+        yield from self._rows(summing, [budget])
+        if depth == 0:
+            return
+        if not by and hour is None:
+            summing = self._totals_instead(summing, budget) or summing
+        for page in self._pages(*descendants_of(budget)):
+            near = [key for key in page.budgets if is_near(key, budget, depth)]
+            yield from self._rows(summing, near)
 
     def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
         yield from self._labelled(top, top)
@@ -124,6 +123,26 @@ class SqlStore:
         if self._access == "read":
             raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
         return self._batcher.write(write)
+
+    def _rows(self, summing: Statement, budgets: Sequence[str]) -> Iterator[Row]:
+        decode = self._database.decode_name
+        [rows] = self._database.query(_for_page(summing, budgets), is_listing=True)
+        for key, day, model, step, *tally in rows:
+            yield Row(key, day, decode(model), decode(step), join(tally))
+
+    def _totals_instead(self, summing: Statement, top: str) -> Statement | None:
+        """A query that reads one total for each budget, if that gives what `summing` would.
+
+        It does if the days lie in a period, and hold all that `top` has spent in that period.
+        """
+        first_month, last_month = (summing.parameters[end][:7] for end in ("first_day", "last_day"))
+        for period in [first_month, ALL_TIME] if first_month == last_month else [ALL_TIME]:
+            reading = Statement(sql.LIVE_TOTALS, {"period": period})
+            queries = _for_page(summing, [top]), _for_page(reading, [top])
+            sums, totals = self._database.query(*queries, is_listing=True)
+            if totals and _tallies(sums) == _tallies(totals):
+                return reading
+        return None
 
     def _labelled(self, first: str, last: str) -> Iterator[tuple[str, Label | None]]:
         for page in self._pages(first, last):
@@ -155,6 +174,14 @@ class SqlStore:
         [rows] = self._database.query(Statement(sql.BUDGETS_WITH_TOTAL, keys), is_listing=True)
         budgets = [key for (key,) in rows]
         return _Page(first, budgets[-1] if len(budgets) == size else last, budgets)
+
+
+def _for_page(query: Statement, budgets: Sequence[str]) -> Statement:
+    return Statement(query.sql, {**query.parameters, **page_of(budgets)})
+
+
+def _tallies(rows: Rows) -> list[Tally]:
+    return [join(tally) for _budget, _day, _model, _step, *tally in rows]
 
 
 def _after(key: str) -> str:

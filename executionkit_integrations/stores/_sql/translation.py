@@ -209,15 +209,16 @@ def _taking_out(changes: Sequence[TakeOutRows]) -> list[Statement]:
     """The changes differ only in their days and periods."""
     page = page_of(changes[0].budgets) | {"hour": changes[0].hour}
     all_days = [change.day for change in changes]
-    days_by_period: dict[str | None, list[str]] = {None: all_days}
+    days_by_period: dict[str, list[str]] = {}
     for change in changes:
         for period in change.periods:
             days_by_period.setdefault(period, []).append(change.day)
     statements = [
-        Statement(ChangeSql.SUBTRACT_ROWS, {**page, **_days(days), "period": period})
+        Statement(ChangeSql.SUBTRACT_FROM_PERIOD, {**page, **_days(days), "period": period})
         for period, days in days_by_period.items()
     ]
-    return [*statements, Statement(ChangeSql.DELETE_ROWS_OF_DAYS, page | _days(all_days))]
+    of_all_days = [ChangeSql.SUBTRACT_FROM_HOURS, ChangeSql.DELETE_ROWS_OF_DAYS]
+    return statements + _each(of_all_days, page | _days(all_days))
 
 
 def _days(days: Sequence[str]) -> Parameters:

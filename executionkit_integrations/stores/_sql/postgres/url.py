@@ -48,4 +48,6 @@ def _has_stray_password(url: str, settings: dict[str, str]) -> bool:
         return True
     address, _, path = url.partition("://")[2].partition("/")
     database = path.partition("?")[0]
-    return address.count("@") > 1 or "@" in database or "?" in settings.get("user", "")
+    # Without a path, libpq takes all that comes before an "@" in an option for the user's part.
+    has_option_in_user_part = bool(re.search(r"\?.*password=.*@", address))
+    return address.count("@") > 1 or "@" in database or has_option_in_user_part

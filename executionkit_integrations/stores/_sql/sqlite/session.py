@@ -113,6 +113,8 @@ class Session:
         return result
 
     def _connect(self) -> sqlite3.Connection:
+        if not os.path.isdir(os.path.dirname(self._path)):
+            raise UnusableFileError("its directory is gone. Create it again, or restore it")
         db = self._open("mode=rwc" if self._may_create else "mode=rw")
         try:
             self._prepare(db)
