@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import ClassVar, Self, get_args
 
 from .._pricing.price_list import PriceList, RatesArgument
-from .._providers.estimate import Tokenizer
+from .._providers.tokens import Tokenizer
 from .._tracker import news
 from .._tracker.check import Stop
 from .._tracker.executionkit_tracker import as_our_tracker

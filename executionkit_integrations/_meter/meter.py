@@ -6,7 +6,7 @@ from typing import Literal
 
 from .._pricing.price_list import PriceList
 from .._pricing.quote import Quote
-from .._providers.estimate import Tokenizer
+from .._providers.tokens import Tokenizer
 from .._tracker.budget import Budget, BudgetId
 from .._tracker.check import Check, Payer, Stop, cap_reached
 from .._tracker.news import News

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._providers.estimate import Content, Tokenizer
+from .._providers.estimate import Content
+from .._providers.tokens import Tokenizer
 from .._tracker.check import Check
 from .._tracker.route import Route
 from .price import CallPrice

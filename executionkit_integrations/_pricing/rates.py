@@ -137,7 +137,7 @@ def estimate_cost(usage: TokenCounts, *, input_rate: Amount, output_rate: Amount
 class _Checked(Decimal):
     """A rate that has been warned about, if at all, under the name that the user gave it."""
 
-    def __reduce__(self) -> tuple[type[Decimal], tuple[str]]:
+    def __reduce__(self) -> tuple[type[Any], tuple[str]]:
         return Decimal, (str(self),)  # A pickle names no private class.
 
 

@@ -6,9 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from .._values.usage import CallUsage, Reply
-from .fields import amount, flatten, given_fields, part, text_at
-from .models import billed_searches, is_same_model
-from .usage_shapes import HARMLESS, SHAPES, STANDARD_TIERS, STATED_COSTS, TIER_PREFIX, TIERS, Shape
+from .fields import amount, flatten, given_fields, text_at
+from .models import is_same_model
+from .shapes import HARMLESS, SHAPES, STANDARD_TIERS, STATED_COSTS, TIER_PREFIX, TIERS, Shape
 
 _LARGEST_COUNT = 10**12
 _XAI_TICKS_IN_A_DOLLAR = 10**10
@@ -79,10 +79,6 @@ def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     """The paths of these that hold a count or cost, unless they are known to be harmless."""
     paths = [path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path)]
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
-
-
-def grounded_searches(grounding: Any, model: str) -> int:
-    return billed_searches(len(set(part(grounding, "web_search_queries") or ()) - {""}), model)
 
 
 def _shape_of(fields: Mapping[str, Any]) -> Shape | None:

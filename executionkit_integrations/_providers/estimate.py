@@ -8,9 +8,7 @@ from typing import Any
 
 from .extras import Extra
 from .fields import part
-from .tokens import Tokenizer as Tokenizer
-from .tokens import count_tokens as count_tokens
-from .tokens import tokenize
+from .tokens import Tokenizer, count_tokens, tokenize
 
 HIDDEN_PROMPT_TOKENS = 1000
 

@@ -10,9 +10,9 @@ from .apis import Kind
 from .counts import read_counts
 from .fields import Paths, amount, fields_of, given_fields, part, text_at
 from .output import output_text, unwrap
+from .shapes import BILLED_REFUSALS
 from .tokens import count_tokens
 from .tools import ToolUse
-from .usage_shapes import BILLED_REFUSALS
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
 _ENVELOPES = ("message", "response", "delta", "x_groq")

@@ -178,7 +178,11 @@ async def read_stream(metered):
 async def test_a_stream_that_times_out_is_a_long_reply(provider, hasty_client, after_chunks):
     metered = MeteredProvider(hasty_client, **RATES)
     failure = pytest.raises((kit.ProviderError, TimeoutError))
-    with provider.hold(after_chunks=after_chunks), failure, pytest.warns(CostWarning, match="early"):
+    with (
+        provider.hold(after_chunks=after_chunks),
+        failure,
+        pytest.warns(CostWarning, match="early"),
+    ):
         await read_stream(metered)
     assert metered.tracker.usage.output_tokens == 50
     assert metered.tracker.estimated_part == metered.tracker.total_cost
