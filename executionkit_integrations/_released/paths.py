@@ -71,6 +71,8 @@ def _gone() -> dict[str, dict[str, Any]]:
         "_warn": {"WarnOnce": Bag},
         "llama_index._gate": {"Gate": upgrades.llama_index_gate},
         "llama_index._workers": {"_LostPrices": stand_ins.LostPrices},
+        "stores._base": {"Label": Row},
+        "stores._sqlite": {"shared_store": upgrades.sqlite_url},
         "stores._redis_settings": {
             "Settings": Bag,
             "_after_handshake": redis_settings.after_handshake,

@@ -42,9 +42,13 @@ def llama_index_gate(limiter: object, handlers: tuple[Any, ...]) -> object:
 def tracker_state(tracker: object, state: State) -> State:
     if "_budget" not in state:
         return state
-    budget = state["_budget"]
-    # Children that were pickled along with this tracker must follow its cap.
-    vars(budget).setdefault("tracker", tracker)
+    budget: Any = state.pop("_budget")
+    if hasattr(budget, "tracker"):
+        # A child in the same pickle has already made its parent. This tracker takes over that
+        # one's attributes, so that the child follows a cap that is set here.
+        state = vars(budget.tracker) | state
+    else:
+        budget.tracker = tracker
     arguments = {"name": budget.name, "max_cost": _amount(budget.cap), "per": budget.per}
     parent = _tracker_of(budget.ancestors[0]) if budget.ancestors else None
     is_kept_in_parent = parent is not None and budget.name is not None
@@ -55,7 +59,7 @@ def tracker_state(tracker: object, state: State) -> State:
             "retention_days": budget.tree.retention_seconds // _DAY - 1,
         }
     token = None if is_kept_in_parent else budget.ledger["memory"]
-    return {"parent": parent, "arguments": arguments, "memory": token}
+    return {"parent": parent, "arguments": arguments, "memory": token, "others": state}
 
 
 def adapter_state(state: State) -> State:

@@ -17,7 +17,7 @@ class BudgetError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The process that loads this may lack the framework, so it gets our own class and no reply.
-        plain = _plain_class(self)
+        plain: Any = _plain_class(self)
         state = {name: value for name, value in vars(self).items() if name != "response"}
         return plain.__new__, (plain, *self.args), state
 
@@ -83,7 +83,7 @@ def missing_extra(extra: str, package: str) -> ImportError:
     )
 
 
-def _plain_class(error: BudgetError) -> type[Any]:
+def _plain_class(error: BudgetError) -> type:
     """Its class, or the one that it had before it was recast."""
     return getattr(error, "_plain", type(error))
 

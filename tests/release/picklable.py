@@ -3,6 +3,7 @@
 import pickle
 from datetime import UTC, datetime
 from decimal import Decimal
+from types import MappingProxyType
 
 import executionkit_integrations as ours
 from executionkit_integrations import CallUsage, CostTracker, Rates, Usage
@@ -156,3 +157,60 @@ class FixedProvider:
 def metered_provider(store):
     inner = MeteredProvider(FixedProvider(), budget(store, ("ann",)), **RATES)
     return MeteredProvider(inner, budget(store, ("bob",)), **RATES)
+
+
+def parent_and_child(store):
+    parent = budget(store)
+    return parent.child("ann"), parent
+
+
+def tracker_with_options(store):
+    return CostTracker(store=store, store_timeout=0.5, on_store_error="allow", retention_days=3)
+
+
+def tracker_on_a_sentinel(port):
+    import redis
+
+    return budget(redis.Sentinel([("127.0.0.1", port)]).master_for("budgets"))
+
+
+def handler_with_every_rate(store):
+    long = Rates.per_million(input=6, output=20, cache_read=1)
+    rates = Rates.per_million(
+        input=3,
+        output=10,
+        cache_read=0.5,
+        reasoning=30,
+        per_request=0.25,
+        long_context={2000: long},
+        service_tiers={"flex": 0.5, "priority": long},
+    )
+    return LangChainCostHandler(budget(store), rates=rates)
+
+
+def handler_whose_mapping_has_changed(store):
+    rates = {"gpt-4o": Rates(input=0, output=1e-3)}
+    handler = LangChainCostHandler(budget(store), rates=MappingProxyType(rates))
+    rates.clear()
+    return handler
+
+
+class TeamTracker(CostTracker):
+    def __init__(self, team, store):
+        super().__init__(name="acme", store=store)
+        self.team = team
+
+
+class TeamHandler(LangChainCostHandler):
+    def __init__(self, team, store):
+        self._team = team
+        super().__init__(TeamTracker(team, store), **RATES)
+        self.requests = 7
+
+
+def dumps_with_protocol(protocol, make, *arguments):
+    return pickle.dumps(make(*arguments), protocol)
+
+
+def budget_of_a_user(config):
+    return CostTracker(name=config["configurable"]["user"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import runpy
 import sys
@@ -63,6 +64,7 @@ def finish_asking():
 
 
 def alerts_fired_by_a_charge(store, amount):
+    gc.collect()  # An earlier test's tracker of the same name would otherwise hear the alert.
     tracker, fired = budget(store), []
     tracker.alert(0.5, fired.append)
     tracker.charge(amount)

@@ -1,6 +1,8 @@
 """Pickles load and work, whichever version wrote them."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 from langchain.agents import create_agent
@@ -9,8 +11,10 @@ from executionkit_integrations import BudgetExceededError, CostTracker, StoreUna
 from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 from tests.loopback import Reply, langchain_models, llama_index_models
+from tests.redis_server import RedisServer
 from tests.release import picklable
-from tests.release.programs import budget
+from tests.release.conftest import ROOT
+from tests.release.programs import RATES, budget
 
 ANN = ("ann",)
 
@@ -159,3 +163,92 @@ async def test_a_metered_provider(load, sqlite_url):
     assert [text async for text in metered.stream(hello)] == ["Hi"]
     totals = [budget(sqlite_url, names).total_cost for names in [(), ANN, ("bob",)]]
     assert totals == [0.2, 0.2, 0.2]
+
+
+def test_a_child_follows_the_parent_that_was_pickled_with_it(load, sqlite_url):
+    child, parent = load(picklable.parent_and_child, sqlite_url)
+    parent.max_cost = 7
+    assert child.remaining == 7
+
+
+def test_a_tracker_still_allows_calls_while_its_store_is_down(load, tmp_path, provider):
+    with RedisServer(tmp_path) as server:
+        tracker = load(picklable.tracker_with_options, server.url)
+        server.kill()
+        ask(LangChainCostHandler(tracker, **RATES), provider)
+        server.start()
+        assert tracker.total_cost == 0.1
+
+
+def test_a_tracker_on_a_sentinel(load, tmp_path):
+    with RedisServer(tmp_path / "primary") as primary:
+        config = tmp_path / "sentinel.conf"
+        config.write_text(f"sentinel monitor budgets 127.0.0.1 {primary.port} 1\n")
+        with RedisServer(tmp_path / "sentinel", "--sentinel", config=config) as sentinel:
+            load(picklable.tracker_on_a_sentinel, sentinel.port).charge(1)
+            assert budget(primary.url).total_cost == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "cost"),
+    [
+        ({}, 0.2539),
+        ({"cache_read_tokens": 400, "reasoning_tokens": 60}, 0.2541),
+        ({"input_tokens": 3000, "cache_read_tokens": 1000}, 0.2648),
+        ({"tier": "flex"}, 0.25195),
+        ({"tier": "priority"}, 0.2578),
+    ],
+)
+def test_a_handler_keeps_every_kind_of_rate(load, sqlite_url, provider, reply, cost):
+    provider.reply = Reply(**{"input_tokens": 1000, "output_tokens": 90} | reply)
+    ask(load(picklable.handler_with_every_rate, sqlite_url), provider)
+    assert budget(sqlite_url).total_cost == cost
+
+
+def test_a_handler_keeps_the_rates_that_it_was_given(load, sqlite_url, provider):
+    ask(load(picklable.handler_whose_mapping_has_changed, sqlite_url), provider)
+    assert budget(sqlite_url).total_cost == 0.09
+
+
+def test_a_users_subclasses_keep_their_own_attributes(load, sqlite_url, provider):
+    handler = load(picklable.TeamHandler, "red", sqlite_url)
+    ask(handler, provider)
+    assert (type(handler), type(handler.tracker)) == (picklable.TeamHandler, picklable.TeamTracker)
+    assert (handler._team, handler.requests, handler.tracker.team) == ("red", 7, "red")
+    assert budget(sqlite_url).total_cost == 0.1
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_old_and_new_protocols(workers, protocol, sqlite_url, provider):
+    writer, _ = workers
+
+    def load(*arguments):
+        return pickle.loads(writer.run(picklable.dumps_with_protocol, protocol, *arguments))
+
+    assert load(picklable.values) == picklable.values()
+    assert load(picklable.report).total == 1.25
+    assert load(picklable.errors)[1].spent == 1.5
+    ask(load(picklable.langchain_handler, sqlite_url), provider)
+    assert budget(sqlite_url).total_cost == 0.1
+
+
+def test_what_was_loaded_can_be_pickled_again(load, sqlite_url, provider):
+    def load_twice(*arguments):
+        return pickle.loads(pickle.dumps(load(*arguments)))
+
+    ask(load_twice(picklable.llama_index_handler, sqlite_url), provider)
+    with pytest.raises(StoreUnavailableError, match="could not be pickled"):
+        ask(load_twice(picklable.handler_that_cannot_travel, sqlite_url), provider)
+    assert (len(provider.bill), budget(sqlite_url).total_cost) == (1, 0.1)
+
+
+def test_an_old_pickle_of_the_core_loads_no_framework_or_client(released, sqlite_url):
+    program = """if True:
+        import pickle, sys
+        pickle.load(sys.stdin.buffer).charge(1)
+        print(*sys.modules)
+    """
+    pickled = released.run(picklable.dumps, budget, sqlite_url)
+    output = subprocess.check_output([sys.executable, "-c", program], input=pickled, cwd=ROOT)
+    assert not {b"langchain_core", b"llama_index", b"redis", b"psycopg"} & set(output.split())
+    assert budget(sqlite_url).total_cost == 1
