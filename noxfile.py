@@ -63,6 +63,13 @@ def llama_index_anthropic(session):
     session.run("pytest", "tests/llama_index_anthropic")
 
 
+@nox.session(python=OLDEST_PYTHON, **matrix)
+def neighbours(session):
+    """Run the tests that need other people's packages, such as providers' own and tracers."""
+    session.install(*EVERYTHING, "--group", "test-neighbours")
+    run_pytest(session, *session.posargs or ["tests/neighbours"])
+
+
 @nox.session(python=NEWER_PYTHONS, **matrix)
 def pythons(session):
     """Run the tests on a newer Python, without the slow ones on a real model."""
