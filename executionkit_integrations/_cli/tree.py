@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from .._books.books import Books
 from .._report.arguments import Days
@@ -30,7 +31,7 @@ class BudgetTree:
         self._above = parent_of(top) if top else ""
         self._labels: dict[str, Label] = {}
         top_level = top.count("/") if top else 0
-        for key, label in books.budgets(top):
+        for key, label in _listed(books, top, depth):
             # A budget can be given a cap before anything is stored for its ancestors.
             for each in self._up_to_the_top(key):
                 if depth is None or each.count("/") - top_level <= depth:
@@ -94,13 +95,14 @@ class BudgetTree:
                     yield Node(key, self._labels[key], balance)
 
     def _read_days(self, days: Days) -> Iterator[Node]:
-        sums: defaultdict[str, Tally] = defaultdict(Tally)
+        parts: defaultdict[str, list[Tally]] = defaultdict(list)
         for top in self.tops():
             root = root_of(top.budget)
             rows = self._books.sums(root, top.budget, *days, hour=None, by=(), depth=self._depth)
             for row in rows:
-                sums[row.budget] = sums[row.budget].plus(row.tally)
-        return (Node(key, label, Balance(sums[key])) for key, label in self._labels.items())
+                parts[row.budget].append(row.tally)
+        for key, label in self._labels.items():
+            yield Node(key, label, Balance(sum_of(parts.pop(key, ()))))
 
 
 def no_such_budget(key: str) -> ValueError:
@@ -108,6 +110,12 @@ def no_such_budget(key: str) -> ValueError:
         f"The store has no budget {path_of(key)}. Give its names from the top down, "
         "as in --budget acme alice."
     )
+
+
+def _listed(books: Books, top: str | None, depth: int | None) -> Iterator[tuple[str, Label | None]]:
+    for key in [top] if top else books.store.roots():
+        # A budget is listed before its descendants, so at depth 0 the first entry is enough.
+        yield from islice(books.budgets(key), 1 if depth == 0 else None)
 
 
 def _with_cap(node: Node, current: Balance) -> Node:

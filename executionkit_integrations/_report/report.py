@@ -73,9 +73,8 @@ def make_report(
     by: str | Sequence[str],
     since: date | str | None,
     until: date | str | None,
-    depth: int | None = None,
-    top: int | None = None,
+    depth: int | None,
+    top: int | None,
 ) -> Report:
-    books = books if isinstance(books, Books) else Books(books)  # Until the tracker passes books.
     query = check_query(by, since, until, depth, top)
     return Report(break_down(books, [CurrentPeriod(budget, slot, per)], query))

@@ -8,8 +8,7 @@ from typing import NamedTuple, get_args
 from .._books.books import Books
 from .._values.periods import days_of
 from .._values.usage import Tally
-from ..stores._contract import Grouping
-from ..stores._types import Row
+from ..stores._types import Grouping, Row
 from .arguments import Days, Query
 from .budgets import CurrentPeriod, parent_of, path_of, root_of
 
@@ -29,7 +28,7 @@ class Breakdown(NamedTuple):
 
 def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> Breakdown:
     """Sum budgets of which none is inside another."""
-    sums: Sums = defaultdict(Tally)
+    sums: Sums = {}
     not_itemized = Tally()
     for period in budgets:
         if query.days:
@@ -75,22 +74,24 @@ def _stored_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[
 def _add_rows(sums: Sums, rows: Iterable[Row], top: str, by: Names) -> Tally:
     """Add each budget's own share, and return the total of the top budget's rows.
 
-    A stored row includes the budget's descendants, so each child's row is taken off its parent.
+    A stored row includes the budget's descendants, so children's rows are taken off their parent.
     """
-    total = Tally()
+    of_top = []
+    of_children: defaultdict[Names, list[Tally]] = defaultdict(list)
     for row in rows:
-        names = _names_of(row, by)
-        sums[names] = sums[names].plus(row.tally)
+        names = _names_of(row, row.budget, by)
+        sums[names] = sums[names].plus(row.tally) if names in sums else row.tally
         if row.budget == top:
-            total = total.plus(row.tally)
+            of_top.append(row.tally)
         else:
-            parents = _names_of(row._replace(budget=parent_of(row.budget)), by)
-            sums[parents] = sums[parents].minus(row.tally)
-    return total
+            of_children[_names_of(row, parent_of(row.budget), by)].append(row.tally)
+    for names, tallies in of_children.items():
+        sums[names] = sums.get(names, Tally()).minus(sum_of(tallies))
+    return sum_of(of_top)
 
 
-def _names_of(row: Row, by: Names) -> Names:
-    return tuple(getattr(row, dimension) for dimension in by)
+def _names_of(row: Row, budget: str, by: Names) -> Names:
+    return tuple(budget if name == "budget" else getattr(row, name) for name in by)
 
 
 def _add_current_period(sums: Sums, books: Books, period: CurrentPeriod, query: Query) -> Tally:
