@@ -168,7 +168,7 @@ class Attempt:
         except Exception:
             self._body = None
             return
-        cut = self._note_progress(texts)
+        cut = self._note_progress(texts) if texts else None
         if body.has_ended:
             self._report_reply()
         elif body.reply is not before:

@@ -9,7 +9,7 @@ from .._providers.apis import Kind
 from .._providers.output import output_text
 from .._providers.replies import ReplyReader, may_matter, read_reply
 from .._values.usage import Reply
-from .framing import END_OF_STREAM, Framing, framing_for
+from .framing import END_OF_STREAM, Framing, ServerSentEvents, framing_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Body:
 
     def feed(self, chunk: bytes) -> list[str]:
         """Returns the text of each event that the chunk completes, if text is wanted."""
-        if not chunk:
+        if not chunk or self._says_nothing(chunk):
             return []
         if self._framing is None:
             content_type = self._headers.get("content-type", "")
@@ -62,6 +62,17 @@ class Body:
         self.document = json.loads(whole)
         self.reply = read_reply(self.document, **self._reading_options())
         return []
+
+    def _says_nothing(self, chunk: bytes) -> bool:
+        """Most chunks of a stream hold only text, and need not even be split into events."""
+        return (
+            isinstance(self._framing, ServerSentEvents)
+            and self._events is not None
+            and not self._wants_text
+            and self._framing.is_whole_events(chunk)
+            and END_OF_STREAM not in chunk
+            and not may_matter(chunk)
+        )
 
     def _read_events(self, events: Iterable[bytes]) -> list[str]:
         texts = []

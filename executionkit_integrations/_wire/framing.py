@@ -111,6 +111,10 @@ class ServerSentEvents(Lines):
         super().__init__()
         self._data = bytearray()
 
+    def is_whole_events(self, chunk: bytes) -> bool:
+        """Whether the chunk neither goes on with an event nor leaves one open."""
+        return not (self._line or self._data) and chunk.endswith((b"\n\n", b"\r\n\r\n"))
+
     def _documents(self, lines: list[bytes]) -> Iterator[bytes]:
         for line in lines:
             if line.startswith(b"data:"):

@@ -83,6 +83,23 @@ def test_each_framing_is_read_however_it_is_split(framing, size):
     assert (usage.input_tokens, usage.output_tokens, warned, passed) == (100, 20, [], len(body))
 
 
+def test_a_frameworks_stream_is_read_wherever_it_is_split():
+    last = json.dumps({"choices": [], "usage": USAGE | {"cost": 0.25}}).encode()
+    first, rest = b"data: %s\n\n" % DELTA, b"data: %s\n\ndata: %s\n\n" % (DELTA, last)
+    chunks = []
+    model = langchain_models.openai_chat(
+        "http://provider.test", http_client=serving(httpx2, chunks, SSE)
+    )
+    for place in range(0, len(rest), 5):
+        chunks[:] = [first, rest[:place], rest[place:], b"data: [DONE]\n\n"]
+        with LangChainCostHandler(rates=lambda name, usage: usage.stated_cost or 0) as handler:
+            list(model.stream("Hi"))
+        assert handler.tracker.total_cost == 0.25
+    with LangChainCostHandler(rates=lambda name, usage: usage.stated_cost or 0, watch="off") as off:
+        list(model.stream("Hi"))
+    assert off.tracker.total_cost == 0  # LangChain drops a stream's stated cost.
+
+
 @pytest.mark.parametrize("library", [httpx, httpx2])
 @pytest.mark.parametrize("framing", ["json", "sse"])
 def test_a_compressed_reply_is_read(library, framing):
