@@ -67,8 +67,9 @@ def test_free_apis_are_not_listed(path):
     assert find_api(path) is None
 
 
-def test_a_chat_apps_messages_are_not_a_models():
-    assert not find_api("/rooms/7/messages").is_request({"messages": ["Hello"]})
+@pytest.mark.parametrize("path", ["/rooms/7/messages", "/v1/chat", "/api/chat", "/search/rerank"])
+def test_another_services_request_is_not_a_models(path):
+    assert not find_api(path).is_request({"messages": ["Hello"], "documents": []})
 
 
 @pytest.mark.parametrize(
