@@ -1,12 +1,10 @@
 """Models that answer at once, so that only the framework and its handler take time."""
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from llama_index.core.llms import CompletionResponse, CustomLLM, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
-
-CHUNKS = 1000
 
 
 def _counts(output_tokens):
@@ -27,11 +25,6 @@ class InstantChat(BaseChatModel):
 
     async def _agenerate(self, messages, stop=None, run_manager=None, **kwargs):
         return self._generate(messages)
-
-    def _stream(self, messages, stop=None, run_manager=None, **kwargs):
-        for _ in range(CHUNKS - 1):
-            yield ChatGenerationChunk(message=AIMessageChunk("word "))
-        yield ChatGenerationChunk(message=AIMessageChunk("", **_counts(CHUNKS)))
 
 
 class InstantLLM(CustomLLM):

@@ -7,11 +7,13 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import TypeVar
 
 from .._values.warn import logger
+from ..stores._threads import result_within
 from ..stores._types import Balance, Charge
 from .client import StoreClient
 from .listeners import Callback, Listeners
@@ -51,7 +53,9 @@ class News:
             return
         loop = asyncio._get_running_loop()
         if loop and self._uses_shared_store:
-            wait([_on_a_new_thread(lambda: self._call_all(loop), copy_context())], _LOOP_SECONDS)
+            called = _on_a_new_thread(lambda: self._call_all(loop), copy_context())
+            with suppress(TimeoutError):
+                result_within(called, _LOOP_SECONDS)
         else:
             self._call_all(loop)
 
