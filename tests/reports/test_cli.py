@@ -182,6 +182,24 @@ def test_reading_changes_nothing(tmp_path, sqlite_url, redis_url, shared_redis, 
     assert snapshot() == before
 
 
+def test_a_report_needs_no_right_to_write_to_postgres(postgres_url, make_company, report):
+    make_company(postgres_url)
+    read_only = f"{postgres_url}?options=-cdefault_transaction_read_only%3Don"
+    assert "1.30" in report(read_only)
+    assert "1.30" in report(read_only, "--by", "budget", "--top", "1")
+
+
+@pytest.mark.parametrize("command", ["report", "cap 5", "credit 5", "forget --yes"])
+def test_no_command_makes_tables_in_postgres(postgres_url, capsys, command):
+    import psycopg
+
+    name, *arguments = command.split()
+    assert main([name, postgres_url, *arguments, "--budget", "acme"]) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    with psycopg.connect(postgres_url) as db:
+        assert db.execute("SELECT relname FROM pg_stat_user_tables").fetchall() == []
+
+
 def test_an_empty_store_says_so(redis_url, report):
     assert report(redis_url) == "The store holds no budgets.\n"
     assert json.loads(report(redis_url, "--by", "day", "--format", "json")) == []
