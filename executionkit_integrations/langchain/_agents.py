@@ -5,6 +5,7 @@ When a refusal is about to leave any node of such an agent, our middleware says 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,14 @@ class NodeStop:
 
     signal: Exception
     output: Any = None  # The node's, if it ends as usual.
+
+
+class Escape(BaseException):
+    """Carries a refusal past an `except Exception`, as far as the edge of the agent's node."""
+
+    def __init__(self, refusal: BudgetError) -> None:
+        super().__init__(str(refusal))
+        self.refusal = refusal
 
 
 class Stopper(ABC):
@@ -55,6 +64,17 @@ def step_run_id() -> Any:
     return part(ensure_config().get("callbacks"), "parent_run_id")
 
 
+def past_summarization(error: BaseException, event: Mapping[str, Any]) -> BaseException:
+    """The form in which a start event's error must be raised, to leave the history intact."""
+    is_summary = part(event.get("metadata"), "lc_source") == "summarization"
+    if not (is_summary and isinstance(error, BudgetError)):
+        return error
+    would_be_swallowed = graphs.summarization_swallows_errors()
+    return (
+        Escape(error) if would_be_swallowed and agent_around(event.get("parent_run_id")) else error
+    )
+
+
 def chain_started(run_id: object, parent_id: object) -> None:
     middleware = graphs.middleware_of_calling_graph(Stopper)  # type: ignore[type-abstract]
     agent = Agent(run_id, middleware) if middleware else agent_around(parent_id)
@@ -68,6 +88,14 @@ def chain_ended(run_id: object) -> None:
 
 def chain_failed(run_id: object, parent_id: object, error: BaseException) -> NodeStop | None:
     agent = _by_run.pop(run_id, None)
-    if agent is None or parent_id != agent.run_id or not isinstance(error, BudgetError):
+    if agent is None or parent_id != agent.run_id:
         return None
-    return agent.middleware._stop_node(error, agent)
+    refusal = (
+        error.refusal.with_traceback(error.__traceback__) if isinstance(error, Escape) else error
+    )
+    if not isinstance(refusal, BudgetError):
+        return None
+    if stop := agent.middleware._stop_node(refusal, agent):
+        stop.signal.__cause__ = refusal
+        return stop
+    return None if refusal is error else NodeStop(refusal)

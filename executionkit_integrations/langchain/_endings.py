@@ -1,7 +1,7 @@
 """What each way for a run to end means for its call, worked out once for sync and async code."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .._providers.estimate import Content
@@ -193,4 +193,9 @@ def _answered_before(run: "Run", error: BaseException) -> list[Ending]:
 
 
 def _read(run: "Run", result: Any) -> Reply:
-    return _reply.read_result(result, run.chunk_usages, is_in_batch=run.prompts is not None)
+    # A wrapping model passes on LangChain's figures, so for those runs only these can be compared.
+    is_alone = run.outer is None and run.inner_usages is None
+    if is_alone and run.call.whole_reply:
+        return run.call.whole_reply
+    reply = _reply.read_result(result, run.chunk_usages, is_in_batch=run.prompts is not None)
+    return replace(reply, is_deployment=True) if run.is_deployment else reply

@@ -18,6 +18,7 @@ models: a running model
 graphs: a running agent
     Reads a graph's nodes, and the config of one that failed. Otherwise a refusal of another
     middleware's own call is raised, whatever `on_limit` says, with a warning.
+    Reads whether summarization swallows errors, as only older releases do.
 embeddings: OpenAI's count of tokens
     Changes the clients of our own copy of a model. Otherwise the count is an estimate.
 wire: which run sends a request

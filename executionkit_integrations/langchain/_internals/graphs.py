@@ -1,5 +1,6 @@
 """What the frames of a running LangGraph graph show, and its events do not."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -28,6 +29,14 @@ def middleware_of_calling_graph(kind: type[_T]) -> _T | None:
     return None
 
 
+def summarization_swallows_errors() -> bool:
+    """Older releases of langchain put a failed summary's error in place of the history."""
+    module = sys.modules.get("langchain.agents.middleware.summarization")
+    method = part(part(module, "SummarizationMiddleware"), "_create_summary")
+    constants = part(part(method, "__code__"), "co_consts") or ()
+    return any(str(each).startswith("Error generating summary") for each in constants)
+
+
 @dataclass(frozen=True)
 class Node:
     """A graph's node that an error is leaving."""
@@ -35,6 +44,12 @@ class Node:
     name: str
     input: Any
     config: RunnableConfig
+
+    @property
+    def tool_calls(self) -> list[Any]:
+        """Those that the node of an agent's tools was sent, in either of its forms of input."""
+        calls = self.input if isinstance(self.input, list) else [part(self.input, "tool_call")]
+        return [call for call in calls if part(call, "type") == "tool_call"]
 
     def run(self, function: Callable[[], object]) -> None:
         """Call a function as if from the node's own code, as `interrupt` needs."""
