@@ -229,3 +229,18 @@ def test_a_call_has_the_users_tags_and_not_langchains(model):
     chain = {"a": model.with_retry()} | RunnableLambda(str) | model
     chain.invoke("Hi", {"tags": ["nightly"]} | using(handler))
     assert [record.tags for record in records] == [("nightly",), ("nightly",)]
+
+
+def test_only_the_open_blocks_of_generators_count(model):
+    def calls(handler, count):
+        with handler:
+            for _ in range(count):
+                yield model.invoke("Hi")
+
+    first, second = make_handler(), make_handler()
+    early, late = calls(first, 1), calls(second, 3)
+    next(early), next(late), next(early, None)
+    spent = first.tracker.total_cost
+    list(late)
+    model.invoke("Hi")
+    assert (first.tracker.total_cost, second.tracker.total_cost) == (spent, 0.3)

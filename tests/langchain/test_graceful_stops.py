@@ -131,6 +131,13 @@ class TestAnotherMiddlewaresOwnCall:
         assert_exact(handler, provider, calls=1)
 
 
+def test_the_graphs_handler_is_kept_beside_a_runs_own(provider, model):
+    handler = make_handler(max_cost=0)
+    agent = served(model, handler, summarizing(model), BudgetMiddleware(handler, "end"))
+    assert kinds(agent.invoke(HISTORY, THREAD | using(Diary())))[-1] == "ai"
+    assert not provider.requests
+
+
 def test_the_model_is_not_called_once_a_step_before_it_was_refused(provider, model):
     handler = make_handler(max_cost=1, stop="before_limit")
     unlimited = langchain_models.openai_chat(provider)

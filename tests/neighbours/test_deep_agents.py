@@ -1,0 +1,86 @@
+"""deepagents summarizes in middleware around ours, and runs its sub-agents without ours."""
+
+import pytest
+from deepagents import create_deep_agent
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+
+from executionkit_integrations import BudgetExceededError, CostTracker
+from executionkit_integrations.langchain import BudgetMiddleware
+from tests.langchain.helpers import BOTH, assert_valid, bill, kinds, make_handler, reply, run
+from tests.loopback import ToolCall, langchain_models
+
+pytestmark = pytest.mark.parametrize("mode", BOTH)
+
+ANN = {"configurable": {"thread_id": "1", "user_id": "ann"}}
+LONG = {"messages": [(role, "word " * 2000) for role in ["user", "ai"] * 10] + [("user", "Go")]}
+
+
+@pytest.fixture
+def ann():
+    return CostTracker(name="acme").child("ann", max_cost=0)
+
+
+@pytest.fixture
+def build(provider, ann):
+    def build(on_limit):
+        provider.reply = reply(text="Done.")
+        model = langchain_models.openai_chat(provider, profile={"max_input_tokens": 50_000})
+        handler = make_handler(lambda config: {"ann": ann}[config["configurable"]["user_id"]])
+        middleware = [BudgetMiddleware(handler, on_limit, message="Spent.")]
+        agent = create_deep_agent(model, middleware=middleware, checkpointer=InMemorySaver())
+        return agent.with_config(callbacks=[handler])
+
+    return build
+
+
+def texts(agent):
+    return [message.text for message in agent.get_state(ANN).values["messages"]]
+
+
+HISTORY = [text for _, text in LONG["messages"]]
+
+
+def test_a_refused_summary_raises(provider, build, mode):
+    agent = build("raise")
+    with pytest.raises(BudgetExceededError):
+        run(mode, agent, LONG, ANN)
+    assert (texts(agent), provider.requests) == (HISTORY, [])
+
+
+def test_a_refused_summary_ends(provider, build, mode):
+    agent = build("end")
+    run(mode, agent, LONG, ANN)
+    assert (texts(agent), provider.requests) == ([*HISTORY, "Spent."], [])
+
+
+def test_a_refused_summary_pauses(provider, build, ann, mode):
+    agent = build("interrupt")
+    for question in (LONG, Command(resume=True)):
+        [pause] = run(mode, agent, question, ANN)["__interrupt__"]
+        assert (pause.value["budget"], texts(agent)) == ("ann", HISTORY)
+    ann.credit(1)
+    run(mode, agent, Command(resume=True), ANN)
+    assert texts(agent) == [*HISTORY, "Done."]
+    assert ann.total_cost == bill(provider) == 0.2
+
+
+@pytest.mark.parametrize("on_limit", ["raise", "end", "interrupt"])
+def test_a_refused_sub_agent(provider, build, ann, mode, on_limit):
+    agent = build(on_limit)
+    task = ToolCall("task", {"description": "Look.", "subagent_type": "general-purpose"})
+    provider.script(reply(tool_calls=[task]), reply(tool_calls=[ToolCall("ls", {"path": "/"})]))
+    ann.credit(0.2)
+    question = {"messages": [("user", "Go")]}
+    if on_limit == "raise":
+        with pytest.raises(BudgetExceededError):
+            run(mode, agent, question, ANN)
+    elif on_limit == "end":
+        assert kinds(run(mode, agent, question, ANN)) == ["human", "ai", "tool", "ai"]
+        assert texts(agent)[-1] == "Spent."
+    else:
+        assert run(mode, agent, question, ANN)["__interrupt__"]
+        ann.credit(1)
+        assert run(mode, agent, Command(resume=True), ANN)["messages"][-1].text == "Done."
+    assert_valid(agent.get_state(ANN).values["messages"])
+    assert ann.total_cost == bill(provider) == (0.4 if on_limit == "interrupt" else 0.2)
