@@ -30,6 +30,8 @@ def test_every_example_has_a_test_and_a_row_in_the_table():
     examples = {path.name for path in EXAMPLES.glob("[!_]*.py")}
 
     assert set(re.findall(r"^\| \[(\w+\.py)\]", table, re.MULTILINE)) == examples
+    for program in EXAMPLES.glob("*/*.py"):
+        assert program.name in table
     # A server is started by the name of its app.
     assert [e for e in examples if not re.search(rf'["/]{e[:-3]}(\.py|:app)"', tests)] == []
 
