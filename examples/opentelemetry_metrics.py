@@ -22,7 +22,8 @@ tokens = meter.create_histogram(
     explicit_bucket_boundaries_advisory=[4**power for power in range(14)],
 )
 # The GenAI conventions have no metric of cost, so the names that begin with "app." are ours.
-cost = meter.create_counter("app.llm.cost", description="In the currency of the rates")
+# A plain counter would drop the negative cost that corrects an estimate which was too high.
+cost = meter.create_up_down_counter("app.llm.cost", description="In the currency of the rates")
 
 
 def export(call):
@@ -31,9 +32,11 @@ def export(call):
         "gen_ai.provider.name": "openai",
         "gen_ai.response.model": call.model,
     }
-    tokens.record(call.usage.input_tokens, attributes | {"gen_ai.token.type": "input"})
-    tokens.record(call.usage.output_tokens, attributes | {"gen_ai.token.type": "output"})
-    cost.add(float(call.cost), attributes | {"app.llm.estimated": call.estimated})
+    cost.add(float(call.cost), attributes)
+    # A histogram cannot take a value back, so it gets neither estimates nor their corrections.
+    if call.usage.llm_calls and not call.estimated:
+        tokens.record(call.usage.input_tokens, attributes | {"gen_ai.token.type": "input"})
+        tokens.record(call.usage.output_tokens, attributes | {"gen_ai.token.type": "output"})
 
 
 tracker = CostTracker(name="metrics", max_cost=options.max_cost)

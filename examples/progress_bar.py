@@ -17,8 +17,9 @@ with tqdm(desc="budget", total=tracker.max_cost, bar_format=layout) as bar:
     def show(call):
         # Calls end on several threads at once.
         with bar.get_lock():
-            # The last call can pass the cap, and tqdm drops a bar that is past its total.
-            bar.update(min(float(call.cost), bar.total - bar.n))
+            # The total can pass the cap, where tqdm would drop the bar. It can also fall, when
+            # an estimate is corrected.
+            bar.update(min(tracker.total_cost, bar.total) - bar.n)
 
     tracker.subscribe(show)
     with LangChainCostHandler(tracker, rates=options.rates, stop="next_call"):

@@ -5,7 +5,7 @@
     curl -i localhost:8000/chat -H 'X-User: ann' --json '{"question": "Why is the sky blue?"}'
 
 The rates are per token; replace them with your provider's. If the endpoint needs a key, set
-OPENAI_API_KEY. To serve from several machines, set STORE to a redis:// URL.
+OPENAI_API_KEY. To serve from several machines, set STORE to a postgresql:// or redis:// URL.
 """
 
 import math

@@ -4,8 +4,12 @@ import json
 import re
 import sys
 
+import httpx
 import pytest
+from openai import OpenAI
 
+from executionkit_integrations import CostTracker, CostWarning, Rates
+from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import Reply, ToolCall, runaway
 
 from .programs import RATES, endpoint, run_example
@@ -126,7 +130,7 @@ def test_the_metrics_hold_the_bill_under_the_conventions_names(run, provider):
     result = run("opentelemetry_metrics.py")
 
     exported, _ = json.JSONDecoder().raw_decode(result.stdout)
-    tokens, cost = exported["resource_metrics"][0]["scope_metrics"][0]["metrics"]
+    cost, tokens = exported["resource_metrics"][0]["scope_metrics"][0]["metrics"]
     assert (tokens["name"], tokens["unit"]) == (GEN_AI_CLIENT_TOKEN_USAGE, "{token}")
     call = {
         names.GEN_AI_OPERATION_NAME: names.GenAiOperationNameValues.CHAT.value,
@@ -140,4 +144,52 @@ def test_the_metrics_hold_the_bill_under_the_conventions_names(run, provider):
     [point] = cost["data"]["data_points"]
     # The SDK sums floats.
     assert round(point["value"], 12) == provider.cost(**RATES)
+    assert result.stderr == ""
+
+
+@pytest.fixture
+def corrections(provider, monkeypatch):
+    """Once an example subscribes, a job in its budget is booked high, then corrected to 0.001."""
+    job = {"id": "resp_1", "object": "response", "model": "any-model", "background": True}
+    queued = json.dumps(job | {"status": "queued"}).encode()
+    finished = job | {"status": "completed", "usage": TOKENS | {"total_tokens": 250}}
+    # The loopback provider keeps no jobs, so the finished one comes from a mock.
+    jobs = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=finished)))
+    client = OpenAI(base_url=provider.openai_url, api_key="loopback")
+    subscribe, records = CostTracker.subscribe, []
+
+    def subscribe_and_run_a_job(tracker, callback):
+        subscribe(tracker, callback)
+        unsubscribe = subscribe(tracker, records.append)
+        provider.script(Reply(raw=(queued, "application/json"), input_tokens=0, output_tokens=0))
+        handler = LangChainCostHandler(tracker, rates=Rates(**RATES), stop="never", watch="all")
+        with pytest.warns(CostWarning, match="background"), handler:
+            client.responses.create(
+                model="any-model", input="Hi", background=True, max_output_tokens=100_000
+            )
+        client.with_options(http_client=jobs).responses.retrieve("resp_1")
+        unsubscribe()
+
+    monkeypatch.setattr(CostTracker, "subscribe", subscribe_and_run_a_job)
+    return records
+
+
+def test_the_bar_comes_back_from_an_estimate_that_passed_the_cap(run, corrections):
+    result = run("progress_bar.py", "--max-cost", 0.25)
+
+    estimate, correction = corrections
+    assert estimate.cost > 0.25 > 0 > correction.cost
+    assert result.tracker.total_cost == 0.101
+    assert re.match(r"budget:  40%\|.*\| 0\.101 of 0\.25 ", result.stderr.split("\r")[-1])
+
+
+def test_the_cost_metric_takes_a_correction(run, corrections):
+    result = run("opentelemetry_metrics.py")
+
+    exported, _ = json.JSONDecoder().raw_decode(result.stdout)
+    metrics = exported["resource_metrics"][0]["scope_metrics"][0]["metrics"]
+    points = {metric["name"]: metric["data"]["data_points"] for metric in metrics}
+    assert corrections[-1].cost < 0
+    assert [round(point["value"], 12) for point in points["app.llm.cost"]] == [0.004]
+    assert [point["sum"] for point in points["gen_ai.client.token.usage"]] == [450, 300]
     assert result.stderr == ""
