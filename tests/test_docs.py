@@ -1,9 +1,10 @@
 """The README and the docs: their Python blocks run, and their links lead somewhere.
 
 A page's blocks run in order, as one program, in an empty directory, with the providers' variables
-pointing at the loopback provider and REDIS_URL at a real Redis. A `toml` block whose first line
-names a file, as in `# rates.toml`, is written to that file. A `text` block directly after a Python
-block is what that block prints; in it, `...` stands for any text.
+pointing at the loopback provider and REDIS_URL at a real Redis. A "postgresql://..." string stands
+for an empty database on a real Postgres. A `toml` block whose first line names a file, as in
+`# rates.toml`, is written to that file. A `text` block directly after a Python block is what that
+block prints; in it, `...` stands for any text. A function named `test_...` is called.
 """
 
 import contextvars
@@ -13,6 +14,7 @@ import sys
 import textwrap
 from collections import Counter
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlsplit
@@ -22,6 +24,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(?P<language>\w*).*\n(?P<body>(?:.*\n)*?) *```$", re.MULTILINE)
+POSTGRES_URL = re.compile(r'"postgres(?:ql)?://[^"]*"')
 LINK = re.compile(r"\]\(([^)\s]+)|^\[[^\]]+\]: +(\S+)|\b(?:href|src)=\"([^\"]+)", re.MULTILINE)
 
 
@@ -33,7 +36,7 @@ def case(page, marks=()):
     return pytest.param(page, id=page.relative_to(ROOT).as_posix(), marks=marks)
 
 
-def run_blocks(page, namespace):
+def run_blocks(page, namespace, get_postgres_url=None):
     text = read(page)
     for block in FENCE.finditer(text):
         body = textwrap.dedent(block["body"])
@@ -41,9 +44,12 @@ def run_blocks(page, namespace):
         if block["language"] == "toml" and (name := re.match(r"# *([\w.-]+\.toml)\n", body)):
             Path(name[1]).write_text(body, encoding="utf-8")
         elif block["language"] == "python":
+            body = POSTGRES_URL.sub(lambda _: repr(get_postgres_url()), body)
             with redirect_stdout(io.StringIO()) as printed:
                 # The padding makes a traceback show the page's own lines.
                 exec(compile("\n" * line + body, page, "exec"), namespace)
+                for test in re.findall(r"^def (test_\w+)", body, re.MULTILINE):
+                    namespace[test]()
             after = FENCE.match(text[block.end() :].lstrip("\n"))
             if after and after["language"] == "text":
                 check_output(printed.getvalue(), after["body"], f"{page.name}:{line}")
@@ -119,11 +125,13 @@ def _fresh_globals(page, monkeypatch):
     ],
 )
 @pytest.mark.usefixtures("_services", "_fresh_globals")
-def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     program = ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", program)
-    contextvars.copy_context().run(run_blocks, page, vars(program))
+    # Only a page that names a Postgres asks for one, and is skipped where there is none.
+    get_postgres_url = partial(request.getfixturevalue, "postgres_url")
+    contextvars.copy_context().run(run_blocks, page, vars(program), get_postgres_url)
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES])
@@ -145,6 +153,15 @@ def test_wrong_output_is_caught(tmp_path, monkeypatch):
     page.write_text(blocks + "```text\n# a...\nsize = 1\n```\n")
     with pytest.raises(AssertionError, match=r"page\.md:10 prints"):
         run_blocks(page, {})
+
+
+def test_a_pages_own_test_is_run_on_the_given_postgres(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text('```python\ndef test_url():\n    assert "postgresql://db/app" == "ours"\n```\n')
+    run_blocks(page, {}, lambda: "ours")
+
+    with pytest.raises(AssertionError):
+        run_blocks(page, {}, lambda: "another")
 
 
 def test_broken_links_are_caught(tmp_path):
