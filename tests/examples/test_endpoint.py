@@ -179,6 +179,9 @@ def test_the_bar_comes_back_from_an_estimate_that_passed_the_cap(run, correction
 
     estimate, correction = corrections
     assert estimate.cost > 0.25 > 0 > correction.cost
+    assert estimate.response_id == correction.response_id == "resp_1"
+    assert estimate.time == correction.time
+    assert estimate.id != correction.id
     assert result.tracker.total_cost == 0.101
     assert re.match(r"budget:  40%\|.*\| 0\.101 of 0\.25 ", result.stderr.split("\r")[-1])
 

@@ -187,8 +187,8 @@ def test_the_commands_that_the_readme_shows(server, provider, shop, monkeypatch)
 async def test_a_paused_run_resumes_after_a_payment_and_pays_for_nothing_twice(
     client, provider, shop
 ):
-    async def resume():
-        command = {"resume": True}
+    async def resume(pause):
+        command = {"resume": {pause["id"]: True}}
         return await client.runs.wait(thread, "pausing", command=command, config=as_user("gil"))
 
     provider.script(*[runaway(**TOKENS)] * 2)
@@ -198,11 +198,11 @@ async def test_a_paused_run_resumes_after_a_payment_and_pays_for_nothing_twice(
     [pause] = (await ask(client, "gil", "pausing", thread))["__interrupt__"]
     figures = {"budget": "gil", "spent": 0.1, "max_cost": 0.1, "resets_at": None}
     assert pause["value"] == {"reason": "Top up to go on.", **figures}
-    assert "__interrupt__" in await resume()
+    [pause] = (await resume(pause))["__interrupt__"]
     assert len(provider.requests) == 1
 
     shop.child("gil").credit(1)
-    assert last_text(await resume()) == ANSWER
+    assert last_text(await resume(pause)) == ANSWER
     assert [len(request["messages"]) for request in provider.requests] == [1, 3, 5]
     assert_exact(shop.child("gil"), provider.cost(**RATES))
 
