@@ -23,8 +23,8 @@ from tests.store_urls import (  # noqa: F401 (importing a fixture registers it)
     store_url,
 )
 
-# These run in an environment of their own, where they are named on the command line.
-collect_ignore = ["llama_index_anthropic"]
+# These run in environments of their own, where they are named on the command line.
+collect_ignore = ["llama_index_anthropic", "neighbours"]
 
 settings.register_profile(
     "seeded",
