@@ -67,13 +67,13 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'spend.db'}"
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(params=["memory", "sqlite", "postgres", "redis"])
 def store_url(request):
     """A `store=` argument for each kind of store. It is None for memory."""
     return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "postgres", "redis"])
 def shared_url(request):
     """A `store=` argument for each kind of store that processes can share."""
     return request.getfixturevalue(f"{request.param}_url")
