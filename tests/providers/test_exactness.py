@@ -88,6 +88,15 @@ def test_an_azure_deployment_is_no_cause_to_warn(charge, framework, streamed):
 
 
 @both_frameworks
+@pytest.mark.filterwarnings("error::executionkit_integrations.CostWarning")
+def test_an_azure_deployment_is_known_without_the_watcher(provider, framework):
+    provider.reply = tokens(model="gpt-4.1-2025-04-14")
+    with framework.handler(rates={"my-deployment": CHEAP}, watch="off") as handler:
+        run(framework, framework.models.azure(provider), streamed=False)
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.0012, 0)
+
+
+@both_frameworks
 def test_a_routers_fee_comes_on_top_of_the_model_that_answered(charge, framework):
     rates = {"gpt-4o": Rates.per_million(input=10, output=20, router_input=0.14), "nano": CHEAP}
     assert charge(framework, "openai_chat", tokens(model="nano"), rates) == (0.00134, True, [])
@@ -106,6 +115,7 @@ def test_a_routers_stated_cost_beats_the_rates_of_the_model_that_answered(charge
     ("api", "usage", "name"),
     [
         ("openai_chat", COUNTS | {"gpu_seconds": 3}, "gpu_seconds"),
+        ("openai_chat", COUNTS | {"audio_duration": 2.5}, "audio_duration"),
         ("openai_chat", COUNTS | {"fees": {"tools": "0.02"}}, "fees.tools"),
         ("openai_chat", COUNTS | {"prompt_tokens_details": {"scent_tokens": 7}}, "scent_tokens"),
         ("openai_responses", RESPONSE_COUNTS | {"num_sources_used": 4}, "num_sources_used"),
