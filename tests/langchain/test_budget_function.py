@@ -167,6 +167,14 @@ def test_it_is_asked_once_for_a_call_however_it_is_attached(provider, model, com
     assert_exact(whole, provider, calls=1)
 
 
+def test_a_missing_user_id_does_not_lift_the_cap_in_silence(model, company, budget):
+    kept = company.child(max_cost=1)
+    model.invoke("Hi", using(make_handler(lambda config: kept)))
+    with pytest.warns(CostWarning, match="starts afresh at every call"):
+        model.invoke("Hi", user(None) | using(make_handler(budget)))
+    assert (kept.total_cost, company.total_cost) == (0.1, 0.2)
+
+
 def fails_with(error):
     def budget(config):
         raise error
