@@ -219,8 +219,10 @@ def test_per_million_prices_that_look_per_token_warn_once():
     ],
 )
 def test_only_a_model_whose_rates_are_all_zero_passes_a_spent_cap(rates, is_free):
+    handler = metered(rates=rates, max_cost=0)
     with nullcontext() if is_free else pytest.raises(BudgetExceededError):
-        assert started(metered(rates=rates, max_cost=0)).is_open
+        spend(handler)
+    assert handler.tracker.usage.llm_calls == is_free
 
 
 @pytest.mark.filterwarnings("error")
