@@ -97,10 +97,12 @@ class SharedClient(StoreClient):
         if settlement.id in self._inherited:
             # Opened before a fork: settling here would make the store ignore the parent's cost.
             return None
-        self.open_calls.pop(settlement.id, None)
+        was_open = self.open_calls.pop(settlement.id, None) is not None
+        # A call that gave up while its reserve was under way need not wait for the store again.
+        is_unconfirmed_release = settlement.charge is None and not was_open
         balances = None
         try:
-            if self._must_defer(settlement.root):
+            if is_unconfirmed_release or self._must_defer(settlement.root):
                 return None
             if loop := asyncio._get_running_loop():
                 balances = self._wait_briefly(loop, self._start_landing(settlement))
