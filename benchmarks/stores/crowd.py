@@ -6,7 +6,8 @@ A call among them
 The 20 dearest
     `report(by="budget", depth=1, top=20)` in a new process: its time and that process's peak
     memory. The release, which has no `top`, reports every user from the same data. It has no
-    Postgres store, so there its time on SQLite stands in.
+    Postgres store, so there its time on SQLite stands in. Over all 30 days a store can read each
+    user's total. Over 29 it must add up their rows.
 
 The longest that a call is held up
     A thread makes calls under the same root while its process runs that report, then resets the
@@ -19,21 +20,18 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from benchmarks.core_calls import make_call
+from benchmarks.stores.fill_redis import fill_redis
+from benchmarks.stores.fill_sql import fill_sql
 from benchmarks.timing import Result, Work, compare, repeated, wall_seconds
 from executionkit_integrations import CostTracker
-from executionkit_integrations._books import postings
-from executionkit_integrations._values.periods import calendar_for
-from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._changes import AddToRows, AddToTotals, Change, SetLabel
-from executionkit_integrations.stores._open import open_store
-from executionkit_integrations.stores._types import Label
 from tests.release.conftest import ROOT, _export_release
 
-DAYS, USERS_AT_ONCE, CALLS_PER_ROUND = 30, 200, 300
+DAYS, CALLS_PER_ROUND = 30, 300
 CAP = 10**6
 MEMORY_TARGET_MB, TIME_TARGET, HOLD_UP_TARGET = 200, 1 / 6, 1.0
 
@@ -42,7 +40,7 @@ _REPORT = """
 import re, sys, time
 from executionkit_integrations import CostTracker
 began = time.perf_counter()
-str(CostTracker(name="crowd", store=sys.argv[1]).report(by="budget", {options}))
+str(CostTracker(name="crowd", store=sys.argv[1]).report(by="budget", since=sys.argv[2], {options}))
 print(time.perf_counter() - began)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
@@ -54,63 +52,46 @@ def measure(urls: dict[str, str], users: int, folder: Path) -> list[Result]:
     _export_release(release)
     results, released_seconds = [], {}
     for store, url in urls.items():
-        _fill(url, "few", 10)
-        _fill(url, "crowd", users)
-        if store != "Postgres":
-            released_seconds[store], _ = _report_in(release, url, "")
-        baseline = released_seconds.get(store, released_seconds["SQLite"])
-        results += [
-            _dearest(store, url, users, baseline),
-            _call_among_many(store, url, users),
-            _hold_ups(store, url),
-        ]
+        fill = fill_redis if store == "Redis" else fill_sql
+        fill(url, "few", 10, DAYS)
+        fill(url, "crowd", users, DAYS)
+        for days in (DAYS, DAYS - 1):
+            if store != "Postgres":
+                released_seconds[store, days], _ = _report_in(release, url, days, "")
+            baseline = released_seconds["SQLite" if store == "Postgres" else store, days]
+            results.append(_dearest(store, url, users, days, baseline))
+        results += [_call_among_many(store, url, users), _hold_ups(store, url)]
     return results
 
 
-def _fill(url: str, root: str, users: int) -> None:
-    """Straight into the store, as millions of calls would take an hour."""
-    store, now = open_store(url, timeout=120), calendar_for("UTC").now()
-    days = [str(date.fromisoformat(now.day) - timedelta(ago)) for ago in range(DAYS)]
-    limits = {"keep_until": now.hour + 400 * 86400, "max_steps": postings.MAX_STEPS_PER_DAY}
-    label = Label(CAP * 10**12, None, "UTC")
-    for first in range(0, users, USERS_AT_ONCE):
-        numbers = range(first, min(first + USERS_AT_ONCE, users))
-        daily = {f"{root}/{n}": Tally(random.randrange(10**9), calls=1) for n in numbers}
-        daily[root] = Tally(*map(sum, zip(*daily.values(), strict=True)))
-        changes: list[Change] = [
-            AddToRows(day, 0, "gpt-4o", "", daily, other_step=postings.OTHER_STEPS, **limits)
-            for day in days
-        ]
-        for key, tally in daily.items():
-            all_time = Tally(*(DAYS * count for count in tally))
-            changes += [AddToTotals(key, {"all": None}, all_time), SetLabel(key, label)]
-        store.apply(root, [], changes)
-
-
-def _dearest(store: str, url: str, users: int, released_seconds: float) -> Result:
-    seconds, megabytes = _report_in(ROOT, url, "depth=1, top=20")
+def _dearest(store: str, url: str, users: int, days: int, released_seconds: float) -> Result:
+    seconds, megabytes = _report_in(ROOT, url, days, "depth=1, top=20")
     ratio = seconds / released_seconds
     return (
-        f"The 20 dearest of {users:,} users over {DAYS} days on {store}, against the release",
+        f"The 20 dearest of {users:,} users over {days} days on {store}, against the release",
         f"under {MEMORY_TARGET_MB} MB; at most {TIME_TARGET:.2f}x",
         f"{megabytes:.0f} MB; {ratio:.2f}x ({seconds:.1f} s against {released_seconds:.1f} s)",
         megabytes < MEMORY_TARGET_MB and ratio <= TIME_TARGET,
     )
 
 
-def _report_in(checkout: Path, url: str, options: str) -> tuple[float, float]:
+def _report_in(checkout: Path, url: str, days: int, options: str) -> tuple[float, float]:
     """The seconds and megabytes that the package in this folder takes."""
-    command = [sys.executable, "-c", _REPORT.format(options=options), url]
+    command = [sys.executable, "-c", _REPORT.format(options=options), url, _since(days)]
     printed = subprocess.run(command, cwd=checkout, check=True, stdout=subprocess.PIPE).stdout
     seconds, kilobytes = printed.split()
     return float(seconds), int(kilobytes) / 1000
+
+
+def _since(days: int) -> str:
+    return str(datetime.now(UTC).date() - timedelta(days - 1))
 
 
 def _call_among_many(store: str, url: str, users: int) -> Result:
     def calls_among(root: str, count: int) -> Work:
         company = CostTracker(name=root, max_cost=CAP, store=url)
         return repeated(
-            lambda: make_call(company.child(str(random.randrange(count)), max_cost=CAP)),
+            lambda: make_call(company.child(f"user-{random.randrange(count)}", max_cost=CAP)),
             CALLS_PER_ROUND,
         )
 
@@ -121,12 +102,8 @@ def _call_among_many(store: str, url: str, users: int) -> Result:
 
 def _hold_ups(store: str, url: str) -> Result:
     company = CostTracker(name="crowd", max_cost=CAP, per="week", store=url)
-    all_time = CostTracker(name="crowd", store=url)
-    commands = (
-        lambda: all_time.report(by="budget", depth=1, top=20),
-        company.reset,
-        company.forget,
-    )
+    report = partial(company.report, by="budget", since=_since(DAYS - 1), depth=1, top=20)
+    commands = (report, company.reset, company.forget)
     longest = [_longest_call_during(command, company.child("caller")) for command in commands]
     return (
         f"The longest that a report, a reset and a forget of those hold up a call on {store}",
