@@ -36,7 +36,7 @@ def sqlite_full(path):
 
 
 @contextmanager
-def redis_down(server):
+def server_down(server):
     server.kill()
     try:
         yield
@@ -54,7 +54,7 @@ def redis_full(server):
 
 
 @contextmanager
-def redis_hanging(server):
+def server_hanging(server):
     server.freeze()
     try:
         yield
@@ -62,7 +62,24 @@ def redis_hanging(server):
         server.thaw()
 
 
-OUTAGES = [sqlite_locked, sqlite_full, redis_down, redis_full, redis_hanging]
+OUTAGES = {
+    "sqlite locked": sqlite_locked,
+    "sqlite full": sqlite_full,
+    "redis down": server_down,
+    "redis full": redis_full,
+    "redis hanging": server_hanging,
+    "postgres down": server_down,
+    "postgres hanging": server_hanging,
+}
+
+
+def place_of(store, request):
+    """The URL of a store of the test's own, and the file or the server that an outage takes."""
+    if store == "sqlite":
+        path = request.getfixturevalue("tmp_path") / "spend.db"
+        return f"sqlite:///{path}", path
+    server = request.getfixturevalue("server" if store == "redis" else "postgres_server")
+    return server.url, server
 
 
 def leave_a_call_open(url):

@@ -4,6 +4,9 @@ In each test it is the loop that ends the wait, so a stalled loop could not pass
 """
 
 import asyncio
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,19 +17,15 @@ from executionkit_integrations._tracker import shared_client
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, wait_until
-from tests.stores.outages import redis_hanging, sqlite_locked
+from tests.stores.outages import place_of, server_hanging, sqlite_locked
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def stuck(request, tmp_path, provider):
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+def stuck(request, provider):
     """A tracker with more patience than a test has, and a block in which its store is stuck."""
     provider.reply = REPLY
-    if request.param == "sqlite":
-        path = tmp_path / "spend.db"
-        url, block = f"sqlite:///{path}", sqlite_locked(path)
-    else:
-        server = request.getfixturevalue("server")
-        url, block = server.url, redis_hanging(server)
+    url, place = place_of(request.param, request)
+    block = sqlite_locked(place) if request.param == "sqlite" else server_hanging(place)
     tracker = CostTracker(store=url, store_timeout=3600, max_cost=10)
     tracker.charge(0)
     return tracker, block
@@ -170,3 +169,31 @@ async def test_waiting_for_another_processs_reservation_leaves_the_loop_free(
     assert await waiting == REPLY.text
     other.join()
     assert (await tracker.astatus()).total_cost == billed(provider) == 2 * COST
+
+
+@pytest.mark.parametrize("on_a_loop", [False, True], ids=["awaited", "landing later"])
+async def test_dozens_of_round_trips_overlap(redis_url, monkeypatch, on_a_loop):
+    tracker = CostTracker(store=redis_url)
+    store, together = tracker._budget.client.books.store, threading.Barrier(50)
+    apply = store.apply
+
+    def apply_once_all_are_under_way(*arguments):
+        together.wait(30)
+        return apply(*arguments)
+
+    monkeypatch.setattr(store, "apply", apply_once_all_are_under_way)
+    if on_a_loop:
+        for _ in range(50):
+            tracker.charge(1)
+    else:
+        await asyncio.gather(*[tracker.acharge(1) for _ in range(50)])
+    assert (await tracker.astatus()).total_cost == 50
+    assert not together.broken
+
+
+def test_async_code_makes_no_blocking_call(provider, shared_url, tmp_path, pytestconfig):
+    provider.reply = REPLY
+    url = shared_url.replace(f"{tmp_path}/", "")  # SQLite's path is relative.
+    command = [sys.executable, "-m", "tests.stores.unblocked", url, provider.url, tmp_path]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=100)
+    assert CostTracker(name="acme", store=shared_url).total_cost == 1 + 2 * COST

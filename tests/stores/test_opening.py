@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from executionkit_integrations._values.errors import StoreUnavailableError
+from executionkit_integrations import CostTracker, StoreUnavailableError
 from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._types import Balance
 from tests.redis_server import RedisServer, free_ports
@@ -68,6 +68,23 @@ def test_other_objects_are_refused_by_type():
         books_at(redis.ConnectionPool.from_url(f"redis://{HOST}"))
     with pytest.raises(TypeError, match="type int"):
         books_at(6379)
+
+
+async def test_a_bad_url_fails_at_once_in_async_code_too(tmp_path):
+    with pytest.raises(ValueError, match="does not exist"):
+        CostTracker(store=f"sqlite:///{tmp_path}/missing/spend.db")
+
+
+def test_every_spelling_of_a_postgres_url_is_one_store(postgres_url):
+    for scheme in ("postgresql", "postgres", "postgresql+psycopg", "POSTGRES"):
+        CostTracker(store=postgres_url.replace("postgresql", scheme, 1)).charge(1)
+    assert CostTracker(store=postgres_url).total_cost == 4
+
+
+def test_a_missing_psycopg_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(ImportError, match=r"executionkit-integrations\[postgres\]"):
+        books_at(f"postgresql://{HOST}/absent")
 
 
 def test_a_missing_redis_py_names_the_extra(monkeypatch):

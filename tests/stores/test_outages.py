@@ -17,7 +17,7 @@ from executionkit_integrations._tracker import shared_client
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import eventually, forking, in_processes, wait_until
-from tests.stores.outages import OUTAGES, owe_a_charge, redis_down, redis_hanging, sqlite_locked
+from tests.stores.outages import OUTAGES, owe_a_charge, place_of, server_hanging, sqlite_locked
 from tests.stores.proxy import Proxy
 
 TIMEOUT = 0.3
@@ -28,21 +28,16 @@ class TimeLimitError(Exception):
 
 
 @pytest.fixture
-def outage(request, tmp_path, provider):
+def outage(request, provider):
     provider.reply = REPLY
-    if request.param.__name__.startswith("sqlite"):
-        place = tmp_path / "spend.db"
-        url = f"sqlite:///{place}"
-    else:
-        place = request.getfixturevalue("server")
-        url = place.url
+    url, place = place_of(request.param.split()[0], request)
 
     def tracker(**options):
         made = CostTracker(name="acme", store=url, store_timeout=TIMEOUT, **options)
         eventually(lambda: made.total_cost)
         return made
 
-    return SimpleNamespace(url=url, tracker=tracker, lasting=partial(request.param, place))
+    return SimpleNamespace(url=url, tracker=tracker, lasting=partial(OUTAGES[request.param], place))
 
 
 def in_each_outage(callers):
@@ -100,7 +95,7 @@ def test_a_failed_settle_keeps_the_reply_and_lands_once_by_itself(provider, outa
     assert eventually(client.handler.tracker.status).total_cost == billed(provider)
 
 
-@pytest.mark.parametrize("outage", [sqlite_locked, redis_down], indirect=True)
+@pytest.mark.parametrize("outage", ["sqlite locked", "redis down", "postgres down"], indirect=True)
 def test_what_is_owed_counts_against_the_very_next_call(provider, outage):
     tracker = outage.tracker(max_cost=1)
     client = LangChainCaller(provider, tracker)
@@ -120,7 +115,7 @@ async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server,
         return read()
 
     monkeypatch.setattr(tracker, "status", read_once_all_are_queued)
-    with redis_hanging(server):
+    with server_hanging(server):
         crowd = asyncio.gather(*[tracker.astatus() for _ in range(200)], return_exceptions=True)
         await asyncio.sleep(0)
         all_queued.set()

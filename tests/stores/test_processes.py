@@ -7,6 +7,9 @@ import os
 import pickle
 import signal
 import sqlite3
+import subprocess
+import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 
@@ -176,3 +179,33 @@ def test_a_pickled_memory_tracker_works_only_at_home(spawned):
     with pytest.raises(StoreUnavailableError, match="memory of another process"):
         spawned.submit(tracker.charge, 1).result()
     assert tracker.total_cost == 1
+
+
+def test_a_worker_whose_clock_is_45_days_fast_spoils_nothing(provider, shared_url):
+    def company():
+        return CostTracker(name="acme", max_cost=9, per="month", store=shared_url, retention_days=7)
+
+    def run_fast(_):
+        real_time = time.time
+        time.time = lambda: real_time() + 45 * 86400
+        company().child("fast").charge(1)
+
+    tracker = company()
+    tracker.charge(2)
+    tracker.credit(1)
+    with ThreadPoolExecutor(1) as pool, provider.hold():
+        pool.submit(LangChainCaller(provider, tracker).ask)
+        provider.wait_for_held(1)
+        before = tracker.status()
+        in_processes(1, run_fast)
+        assert tracker.status() == before
+    assert (before.total_cost, before.max_cost, before.reserved > 0) == (2, 10, True)
+    assert [float(row["cost"]) for row in tracker.report(by="day").to_dicts()] == [2 + COST]
+
+
+@pytest.mark.parametrize("before_the_patch", ["import", "tracker", "call and fork"])
+def test_gevent_can_patch_after_the_import(shared_url, pytestconfig, before_the_patch):
+    command = [sys.executable, "-m", "tests.stores.green", shared_url, before_the_patch]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)
+    status = CostTracker(name="acme", store=shared_url).child("ann").status()
+    assert (status.total_cost, status.reserved) == (1, 0)
