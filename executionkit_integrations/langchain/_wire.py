@@ -6,7 +6,7 @@ from typing import Any
 
 from .._meter.meter import Meter
 from .._values.errors import BudgetError
-from .._wire import Claim, add_finder, install
+from .._wire import Origin, add_finder, install
 from . import _refusals, _run_ids, _runs, _scope
 from ._batches import Prompts
 from ._internals.wire import sender
@@ -15,12 +15,12 @@ from ._runs import Run
 __all__ = ["install"]
 
 
-def _find_claim() -> Claim | None:
+def _find_origin() -> Origin | None:
     found = sender()
     run = None if found.is_callback else _sending_run(found.manager)
     if run and run.prompts and run.prompts.is_text:
         run = _next_of(run.prompts)
-    return _claim_of_run(run) if run else _claim_of_stray(found.manager)
+    return _origin_of_run(run) if run else _origin_of_stray(found.manager)
 
 
 def _sending_run(manager: Any) -> Run | None:
@@ -34,8 +34,8 @@ def _sending_run(manager: Any) -> Run | None:
     return on_stack
 
 
-def _claim_of_run(run: Run) -> Claim:
-    return Claim(
+def _origin_of_run(run: Run) -> Origin:
+    return Origin(
         run.call.meters,
         run.call,
         run.scope.step,
@@ -60,11 +60,11 @@ def _note_watched(run: Run) -> None:
                 other.call.drop()
 
 
-def _claim_of_stray(manager: Any) -> Claim | None:
+def _origin_of_stray(manager: Any) -> Origin | None:
     scope = _scope.here(manager=manager)
     if all(meter.watch == "off" for meter in scope.templates):
         return None
-    return Claim(
+    return Origin(
         _meters_of_stray(scope),
         step=scope.step,
         tags=scope.tags,
@@ -86,4 +86,4 @@ def _meters_of_stray(scope: _scope.Scope) -> Sequence[Meter]:
         raise scope.to_raise(BudgetError(message)) from error
 
 
-add_finder(_find_claim)
+add_finder(_find_origin)

@@ -1,6 +1,6 @@
 """Tells the watcher whose request is being sent."""
 
-from .._wire import Claim, add_finder, install
+from .._wire import Origin, add_finder, install
 from . import _refusals, _spans
 from ._scope import Scope, callbacks_of
 from ._surroundings import owner, surroundings
@@ -8,10 +8,10 @@ from ._surroundings import owner, surroundings
 __all__ = ["install"]
 
 
-def _find_claim() -> Claim | None:
+def _find_origin() -> Origin | None:
     run = owner()
     if run and run.call:
-        return Claim(
+        return Origin(
             run.call.meters,
             run.call,
             run.call.request.step,
@@ -22,7 +22,7 @@ def _find_claim() -> Claim | None:
     scope = _scope_of_stray_request()
     if scope is None:
         return None
-    return Claim(
+    return Origin(
         scope.meters(),
         step=scope.step,
         is_model_call=_is_in_a_models_own_code(),
@@ -52,4 +52,4 @@ def _note_watched() -> None:
         run.is_watched = True
 
 
-add_finder(_find_claim)
+add_finder(_find_origin)

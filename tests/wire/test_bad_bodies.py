@@ -178,7 +178,7 @@ def test_the_frameworks_figures_count_for_an_unreadable_reply(provider, body, co
 @pytest.mark.parametrize(
     "broken",
     [
-        "_wire.outgoing.claims_here",
+        "_wire.outgoing.origins_here",
         "_wire.outgoing._read_request",
         "_wire.body.read_reply",
         "_meter.call.Call.sending",

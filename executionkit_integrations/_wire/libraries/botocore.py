@@ -7,24 +7,24 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..._values.errors import BudgetError
-from ..attempt import Attempt
-from ..outgoing import Post, attempt_for
+from ..exchange import Exchange
+from ..outgoing import Post, exchange_for
 
 
 def wrap_send(_: ModuleType, send: Callable[..., Any]) -> Callable[..., Any]:
     def watched_send(session: object, request: Any) -> Any:
-        attempt = _attempt_for(request)
-        if attempt is None:
+        exchange = _exchange_for(request)
+        if exchange is None:
             return send(session, request)
-        attempt.start()
-        with attempt.sending():
+        exchange.start()
+        with exchange.sending():
             response = send(session, request)
         body = None if request.stream_output else response.content
-        attempt.answered(response.status_code, response.headers, body)
+        exchange.answered(response.status_code, response.headers, body)
         if body is not None:
-            attempt.finish()
-        elif attempt.is_open:
-            response.raw = _WatchedBody(response.raw, attempt)
+            exchange.finish()
+        elif exchange.is_open:
+            response.raw = _WatchedBody(response.raw, exchange)
         return response
 
     return watched_send
@@ -48,30 +48,30 @@ def _wraps_its_context(error: Exception) -> bool:
     return getattr(error, "kwargs", {}).get("error") is error.__context__
 
 
-def _attempt_for(request: Any) -> Attempt | None:
+def _exchange_for(request: Any) -> Exchange | None:
     if request.method != "POST":
         return None
     url = urlsplit(request.url)
-    return attempt_for(Post(url.hostname or "", url.path, request.headers, request.body or b""))
+    return exchange_for(Post(url.hostname or "", url.path, request.headers, request.body or b""))
 
 
 class _WatchedBody:
     """Stands in for urllib3's response. Event streams call `stream`, and other bodies `read`."""
 
-    def __init__(self, body: Any, attempt: Attempt) -> None:
+    def __init__(self, body: Any, exchange: Exchange) -> None:
         self._body = body
-        self._attempt = attempt
-        weakref.finalize(self, attempt.closed)
+        self._exchange = exchange
+        weakref.finalize(self, exchange.closed)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        yield from self._attempt.follow(self._body.stream(*args, **kwargs))
+        yield from self._exchange.follow(self._body.stream(*args, **kwargs))
 
     def read(self, amt: int | None = None, **kwargs: Any) -> bytes:
-        with self._attempt.reading():
+        with self._exchange.reading():
             chunk: bytes = self._body.read(amt, **kwargs)
-            self._attempt.feed(chunk)
+            self._exchange.feed(chunk)
         if amt is None or self._body.isclosed():
-            self._attempt.finish()
+            self._exchange.finish()
         return chunk
 
     def readinto(self, buffer: Any) -> int:
@@ -81,7 +81,7 @@ class _WatchedBody:
 
     def close(self) -> None:
         self._body.close()
-        self._attempt.closed()
+        self._exchange.closed()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._body, name)

@@ -11,7 +11,7 @@ from .._values.errors import BudgetError
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Origin:
     """What one framework knows of the code that is sending a request.
 
     Attributes:
@@ -38,13 +38,13 @@ class Claim:
     note_watched: Callable[[], object] = lambda: None
 
 
-_finders: list[Callable[[], Claim | None]] = []
+_finders: list[Callable[[], Origin | None]] = []
 _OWNERS: ContextVar[tuple[Call, ...]] = ContextVar("executionkit_request_owners", default=())
 
 
-def add_finder(find_claim: Callable[[], Claim | None]) -> None:
+def add_finder(find_origin: Callable[[], Origin | None]) -> None:
     """An adapter calls this once, on import."""
-    _finders.append(find_claim)
+    _finders.append(find_origin)
 
 
 @contextmanager
@@ -57,8 +57,8 @@ def owning(call: Call) -> Iterator[None]:
         _OWNERS.reset(token)
 
 
-def claims_here() -> list[Claim]:
+def origins_here() -> list[Origin]:
     """Those nearest to the request come first."""
-    claims = [Claim(call.meters, call, call.request.step) for call in _OWNERS.get()]
-    claims += filter(None, (find_claim() for find_claim in _finders))
-    return sorted(claims, key=lambda claim: claim.is_wrapper)
+    origins = [Origin(call.meters, call, call.request.step) for call in _OWNERS.get()]
+    origins += filter(None, (find_origin() for find_origin in _finders))
+    return sorted(origins, key=lambda origin: origin.is_wrapper)
