@@ -227,6 +227,18 @@ def test_a_restart_fails_no_write(postgres_server):
     assert settle(books, "after", "a", 1) == 13
 
 
+def test_closing_fails_no_thread_that_waits_for_a_connection(postgres_url):
+    books = books_at(postgres_url)
+    settle(books, "first", "a", 1)
+
+    def close_and_read(_):
+        books.store.close()
+        return balance(books, "a")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(close_and_read, range(24))) == [(1, 0)] * 24
+
+
 def test_a_server_that_has_become_a_standby_is_left(postgres_url, postgres_database, run_sql):
     settle(books_at(postgres_url), "1", "a", 1)
     books, setting = books_at(postgres_url, timeout=20), "default_transaction_read_only"

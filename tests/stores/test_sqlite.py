@@ -166,6 +166,16 @@ def test_costs_land_in_a_restored_backup(path, sqlite_url, way):
     assert run_sql(path, "PRAGMA integrity_check") == [("ok",)]
 
 
+def test_a_file_that_is_replaced_by_something_else_is_refused_untouched(path, sqlite_url):
+    tracker, other = CostTracker(store=sqlite_url), path.with_name("other")
+    tracker.charge(1)
+    other.write_text("day,cost\n" * 200)
+    other.replace(path)
+    with pytest.raises(StoreUnavailableError, match="not a budget store"):
+        tracker.status()
+    assert contents(path.parent) == {path: b"day,cost\n" * 200}
+
+
 def test_a_deleted_directory_is_an_error_until_it_is_back(tmp_path):
     folder = tmp_path / "data"
     folder.mkdir()

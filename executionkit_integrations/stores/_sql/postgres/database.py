@@ -120,6 +120,9 @@ class PostgresDatabase:
             raise self.timed_out() from None
         except (psycopg.Error, CannotConnectError, _RefusedError) as error:
             cause = _cause_of(error)
+        except BaseException:
+            self.close()  # An interrupt may have kept a connection from going back to the pool.
+            raise
         # psycopg's error is not chained, because it carries the connection's settings.
         for password in filter(None, self._passwords):
             cause = cause.replace(password, "***")

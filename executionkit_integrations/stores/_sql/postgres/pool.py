@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import psycopg
@@ -64,6 +64,7 @@ class _Pool(ConnectionPool[Connection]):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.failures: list[str] = []
+        self.has_given_up = False
         self._pid = os.getpid()
         super().__init__(
             connection_class=Connection,
@@ -80,6 +81,7 @@ class _Pool(ConnectionPool[Connection]):
     def reconnect_failed(self) -> None:
         del self.failures[:-1]
         if self.get_stats()["pool_size"] == 0:
+            self.has_given_up = True
             # Closing joins the pool's threads, and this is one of them.
             threading.Thread(target=self.close, name=f"{_POOL_NAME}-close", daemon=True).start()
 
@@ -93,7 +95,7 @@ class Connections:
     """Lends connections from a pool, which is made on first use and again after any failure."""
 
     def __init__(self, settings: dict[str, str], timeout: float) -> None:
-        self._options = {
+        self._options: dict[str, Any] = {
             "connect_timeout": math.ceil(timeout),
             "fallback_application_name": "executionkit",
             "keepalives_idle": 30,  # Or a load balancer may forget an idle connection, unnoticed.
@@ -109,10 +111,22 @@ class Connections:
     @contextmanager
     def lend(self, deadline: float) -> Iterator[Connection]:
         """Raises TimeoutError at the deadline, also from the connection's statements."""
-        pool = self._open_pool()
-        with self._from_pool(pool, deadline) if pool else self._unpooled() as connection:
+        pool, connection = self._take(deadline)
+        try:
             connection.deadline = deadline
             yield connection
+        except (psycopg.ProgrammingError, psycopg.DataError, psycopg.IntegrityError):
+            raise  # The server answered, so the connection is sound.
+        except BaseException:
+            if pool:
+                # After a restart or a failover, the idle connections are no better than this one.
+                pool.close(timeout=0)
+            raise
+        finally:
+            if pool:
+                pool.putconn(connection)
+            else:
+                connection.close()
 
     def close(self) -> None:
         if self._pool and not sys.is_finalizing():
@@ -136,29 +150,19 @@ class Connections:
                 self._pool = pool
             return self._pool
 
-    @contextmanager
-    def _from_pool(self, pool: _Pool, deadline: float) -> Iterator[Connection]:
-        try:
-            connection = pool.getconn(timeout=deadline - time.monotonic())
-        except PoolTimeout:
-            raise TimeoutError from None
-        except PoolClosed:
-            if pool.failures:
-                raise CannotConnectError(pool.failures[-1]) from None
-            raise
-        try:
-            yield connection
-        except (psycopg.ProgrammingError, psycopg.DataError, psycopg.IntegrityError):
-            raise  # The server answered, so the connection is sound.
-        except BaseException:
-            # After a restart or a failover, the idle connections are no better than this one.
-            pool.close(timeout=0)
-            raise
-        finally:
-            pool.putconn(connection)
-
-    def _unpooled(self) -> closing[Connection]:
-        return closing(Connection.connect(**self._options, on_failure=lambda _: None))
+    def _take(self, deadline: float) -> tuple[_Pool | None, Connection]:
+        while True:
+            pool = self._open_pool()
+            if pool is None:
+                return None, Connection.connect(**self._options, on_failure=lambda _: None)
+            try:
+                return pool, pool.getconn(timeout=deadline - time.monotonic())
+            except PoolTimeout:
+                raise TimeoutError from None
+            except PoolClosed:
+                if pool.has_given_up:
+                    raise CannotConnectError(pool.failures[-1]) from None
+                # Another thread's failure closed it, so try a new one.
 
 
 def _is_about_another_pool(record: logging.LogRecord) -> bool:

@@ -28,7 +28,10 @@ def log_size(path: str) -> int:
 
 
 def salvage(db: sqlite3.Connection, path: str, opened: Files) -> None:
-    """Make it safe to open the path again. `db` still has the files that were once there."""
+    """Make it safe to open the path again. `db` still has the files that were once there.
+
+    Raises BlockingIOError, or SQLite's own error for a lock, if it must be tried again.
+    """
     found = files_at(path)
     if found.main == opened.main and found.log in (opened.log, None):
         # The latest calls are only in the log, which this connection can still read.

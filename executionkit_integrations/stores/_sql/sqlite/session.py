@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...._values.errors import StoreUnavailableError
+from ...._values.warn import logger
 from ..._format import FORMAT_VERSION
 from ..database import unavailable
 from .files import Files, files_at, log_size, salvage
@@ -53,9 +54,8 @@ class Session:
                 with self._lock:
                     return self._transact(work)
             except (sqlite3.Error, OSError, OverflowError, UnusableFileError) as error:
-                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code not in _BUSY and not isinstance(error, BlockingIOError):
-                    cause = FOREIGN if code == sqlite3.SQLITE_NOTADB else str(error)
+                if not _is_busy(error):
+                    cause = FOREIGN if _code(error) == sqlite3.SQLITE_NOTADB else str(error)
                     self._disconnect()
                     raise self._unavailable(cause) from error
                 if time.monotonic() >= deadline:
@@ -155,11 +155,16 @@ class Session:
         return self._db is not None and files is not None and files != files_at(self._path)
 
     def _salvage(self) -> bool:
-        """Whether the files were lost."""
-        if self._db and self._files and self._has_lost_its_files():
+        """Whether the files were lost. It raises only if they are locked."""
+        if not (self._db and self._files and self._has_lost_its_files()):
+            return False
+        try:
             salvage(self._db, self._path, self._files)
-            return True
-        return False
+        except (sqlite3.Error, OSError) as error:
+            if _is_busy(error):
+                raise
+            logger.warning("%s", self._unavailable(f"its files were changed in use ({error})"))
+        return True
 
     def _disconnect(self) -> None:
         with self._lock:
@@ -204,6 +209,14 @@ class ReadOnlySession(Session):
 
     def _start_log(self, db: sqlite3.Connection) -> None:
         pass
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_busy(error: Exception) -> bool:
+    return _code(error) in _BUSY or isinstance(error, BlockingIOError)
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
