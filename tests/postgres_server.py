@@ -78,6 +78,8 @@ class PostgresServer(_Server):
 
     def __init__(self, **settings):
         initdb = Path(_find("initdb")).resolve()
+        if b"--icu-locale" not in subprocess.check_output([initdb, "--help"]):
+            pytest.skip("The tests need Postgres 15 or later")
         super().__init__()
         data = self._folder / "data"
         options = ["--no-sync", "--username=admin", "--encoding=UTF8", "--locale=C"]

@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import psycopg
+from psycopg import pq
 from psycopg.abc import PQGen
+from psycopg.conninfo import make_conninfo
 from psycopg.rows import TupleRow
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
@@ -38,10 +40,25 @@ class Connection(psycopg.Connection[TupleRow]):
         """The pool connects on a thread of its own, and would keep the error to itself."""
         on_failure: Callable[[str], None] = options.pop("on_failure")
         try:
-            return super().connect(conninfo, **options)
+            return super().connect(conninfo, **options)._set_up()
         except psycopg.Error as error:
             on_failure(str(error))
             raise
+
+    @classmethod
+    def connect_at_exit(cls, conninfo: str) -> Self:
+        """Goes straight to libpq, because psycopg's way imports a module, which then fails."""
+        pgconn = pq.PGconn.connect(conninfo.encode())
+        if pgconn.status != pq.ConnStatus.OK:
+            raise CannotConnectError(pgconn.error_message.decode(errors="replace"))
+        pgconn.nonblocking = 1
+        return cls(pgconn)._set_up()
+
+    def _set_up(self) -> Self:
+        self.autocommit = True
+        # Through PgBouncer, the next transaction may be on a connection that prepared nothing.
+        self.prepare_threshold = None
+        return self
 
     def wait(self, gen: PQGen[T], *_: Any, **__: Any) -> T:
         return super().wait(self._until_deadline(gen), _CHECK_SECONDS)
@@ -62,13 +79,14 @@ class Connection(psycopg.Connection[TupleRow]):
 class _Pool(ConnectionPool[Connection]):
     """It closes when it has no connection and cannot make one, so that its waiters fail at once."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, conninfo: str) -> None:
         self.failures: list[str] = []
         self.has_given_up = False
         self._pid = os.getpid()
         super().__init__(
+            conninfo,
             connection_class=Connection,
-            kwargs={**options, "on_failure": self.failures.append},
+            kwargs={"on_failure": self.failures.append},
             name=_POOL_NAME,
             min_size=0,
             max_size=MAX_CONNECTIONS,
@@ -95,16 +113,14 @@ class Connections:
     """Lends connections from a pool, which is made on first use and again after any failure."""
 
     def __init__(self, settings: dict[str, str], timeout: float) -> None:
-        self._options: dict[str, Any] = {
+        options: dict[str, Any] = {
             "connect_timeout": math.ceil(timeout),
             "fallback_application_name": "executionkit",
             "keepalives_idle": 30,  # Or a load balancer may forget an idle connection, unnoticed.
             **settings,
             "client_encoding": "utf8",
-            "autocommit": True,
-            # Through PgBouncer, the next transaction may be on a connection that prepared nothing.
-            "prepare_threshold": None,
         }
+        self._conninfo = make_conninfo(**options)
         self._start_afresh()
         _all_connections.add(self)
 
@@ -142,7 +158,7 @@ class Connections:
             return None
         with self._lock:
             if self._pool is None or self._pool.closed:
-                pool = _Pool(self._options)
+                pool = _Pool(self._conninfo)
                 try:
                     pool.open()
                 except RuntimeError:
@@ -154,7 +170,7 @@ class Connections:
         while True:
             pool = self._open_pool()
             if pool is None:
-                return None, Connection.connect(**self._options, on_failure=lambda _: None)
+                return None, Connection.connect_at_exit(self._conninfo)
             try:
                 return pool, pool.getconn(timeout=deadline - time.monotonic())
             except PoolTimeout:
