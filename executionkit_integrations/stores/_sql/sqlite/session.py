@@ -21,12 +21,20 @@ from .layout import FOREIGN, UnusableFileError, add_stand_ins, add_tables, layou
 LOG_BYTES = 2**22  # A longer log is copied into the file, and then cut back to this size.
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_LONGEST_PAUSE = 0.01
+
+# Processes that ask for the lock all the time slow down its holder. One that has waited long asks
+# more often, so that it cannot starve. SQLite's own busy handler does the opposite.
+_PAUSE_SECONDS, _URGENT_PAUSE_SECONDS = 0.025, 0.008
+_URGENT_AFTER_SECONDS = 0.15
 
 T = TypeVar("T")
 
 # Our own generator: drawing from the shared one would change a seeded program's results.
 _jitter = random.SystemRandom()
+
+
+class _FilesLostError(Exception):
+    """The files at the path are no longer those that the connection has open."""
 
 
 class Session:
@@ -47,21 +55,28 @@ class Session:
 
     def run(self, work: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Do the work in one transaction, once the file is free."""
+        urgent_from = time.monotonic() + _URGENT_AFTER_SECONDS
+        has_lost_files = False
         while True:
             try:
-                if self._db is None or self._has_lost_its_files():
+                if self._db is None or has_lost_files:
                     _let_go_of_lost_files(self._path)
                 with self._lock:
                     return self._transact(work)
+            except _FilesLostError:
+                if time.monotonic() >= deadline:
+                    raise self._unavailable("its files were deleted or replaced in use") from None
+                has_lost_files = True
+                continue
             except (sqlite3.Error, OSError, OverflowError, UnusableFileError) as error:
                 if not _is_busy(error):
                     cause = FOREIGN if _code(error) == sqlite3.SQLITE_NOTADB else str(error)
-                    self._disconnect()
+                    self.close()
                     raise self._unavailable(cause) from error
                 if time.monotonic() >= deadline:
                     raise self.locked() from error
-            # SQLite's own busy handler sleeps ever longer, so the longest waiter would starve.
-            time.sleep(_jitter.random() * _LONGEST_PAUSE)
+            is_urgent = time.monotonic() >= urgent_from
+            time.sleep(_jitter.random() * (_URGENT_PAUSE_SECONDS if is_urgent else _PAUSE_SECONDS))
 
     def checkpoint_if_due(self, deadline: float) -> None:
         """Copy a long log into the file while holding the write lock. A failure loses nothing.
@@ -100,6 +115,8 @@ class Session:
             raise self._unavailable("this thread is in the middle of another transaction")
         try:
             db.execute("BEGIN IMMEDIATE" if self._is_writer else "BEGIN")
+            if self._has_lost_its_files():
+                raise _FilesLostError
             # A newer release may have taken the file over since we opened it.
             if db.execute("PRAGMA user_version").fetchone()[0] != FORMAT_VERSION:
                 layout_of(db, self._path)
