@@ -24,6 +24,8 @@ class Counted:
     budget_ids: Sequence[BudgetId] = ()
 
 
+NOWHERE = Counted()
+
 open_runs: dict[Hashable, "Run"] = {}
 # Each of our handlers hears a run's end. The first counts it, and notes here for whom.
 recent: OrderedDict[Hashable, Counted] = OrderedDict()
@@ -44,10 +46,15 @@ class _Twin:
         return isinstance(other, _Twin) and other._identity == self._identity
 
 
+def number_of(run_id: Any) -> Hashable:
+    """What stands for an id. We hold no reference to a UUID, to see when LangChain drops it."""
+    number: Hashable = getattr(run_id, "int", run_id)
+    return number
+
+
 def key_of(run_id: Any, manager: Any = None) -> Hashable:
     """`manager` is the run's callback manager, if it is not the one that is calling us."""
-    # We hold no reference to the id itself, so as to see when LangChain drops it.
-    key: Hashable = getattr(run_id, "int", run_id)
+    key = number_of(run_id)
     if _ids_are_reused:
         twin = _Twin(key, manager or calling_manager())
         if twin in open_runs or twin in recent:
@@ -71,7 +78,7 @@ def add(run: "Run") -> None:
 
 
 def remember(key: Hashable, meters: Sequence[Meter], budget_ids: Sequence[BudgetId]) -> None:
-    before = recent.get(key, Counted())
+    before = recent.get(key, NOWHERE)
     recent[key] = Counted(
         [*before.meters, *map(weakref.ref, meters)], [*before.budget_ids, *budget_ids]
     )

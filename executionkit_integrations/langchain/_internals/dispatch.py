@@ -39,10 +39,10 @@ def sync_or_async(plain: Callable[..., Any], awaited: Callable[..., Any]) -> Any
 def _will_await(reader: FrameType) -> bool:
     """The async dispatcher is known by what it does, wherever it lives and whatever its name."""
     code = reader.f_code
-    is_coroutine = bool(code.co_flags & inspect.CO_COROUTINE)
+    if not code.co_flags & inspect.CO_COROUTINE:
+        return False
     is_langchains = str(reader.f_globals.get("__name__")).startswith("langchain_core.")
-    is_dispatching = {"iscoroutinefunction", "run_inline"}.issubset(code.co_names)
-    return is_coroutine and (is_langchains or is_dispatching)
+    return is_langchains or {"iscoroutinefunction", "run_inline"}.issubset(code.co_names)
 
 
 def manager_in(frame: FrameType) -> Any:
@@ -52,7 +52,11 @@ def manager_in(frame: FrameType) -> Any:
 
 def calling_manager() -> Any:
     """In any callback: the callback manager that is calling it, if one is."""
-    return next(filter(None, map(manager_in, stack())), None)
+    for frame in stack():
+        manager = manager_in(frame)
+        if manager:
+            return manager
+    return None
 
 
 def place_of(listener: object, handlers: list[Any]) -> int | None:
@@ -69,12 +73,14 @@ def go_ahead_of_rivals(listener: object, handlers: list[Any]) -> bool:
         for place, each in enumerate(handlers)
         if each.raise_error and not isinstance(each, OurHandler)
     ]
+    if not rivals:
+        return False
     # The list is this run's own. The sync dispatcher is going through it, so only the handlers
     # that it has passed may move.
     ours = place_of(listener, handlers) or 0
-    if rivals and rivals[0] < ours:
+    if rivals[0] < ours:
         handlers.insert(rivals[0], handlers.pop(ours))
-    return bool(rivals)
+    return True
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

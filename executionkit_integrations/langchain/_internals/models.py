@@ -48,9 +48,10 @@ def calling_model(manager: object = None) -> Caller:
         if code.co_flags & inspect.CO_COROUTINE and "self" in code.co_freevars:
             # The v3 `astream_events` starts its run in a nested coroutine, and ends it in a task.
             return Caller(model, swallows_errors_at_end=True)
-        if "kwargs" in frame.f_locals:
+        keywords = frame.f_locals.get("kwargs")
+        if keywords is not None:
             keeps_manager = code.co_name in _RUNNING and manager in _managers_in(frame)
-            return Caller(model, frame.f_locals["kwargs"], keeps_manager)
+            return Caller(model, keywords, keeps_manager)
     return Caller()
 
 
@@ -185,6 +186,7 @@ def _is_running_a_model(frame: FrameType) -> bool:
 
 def _managers_in(frame: FrameType) -> list[Any]:
     """The callback managers among a frame's variables, alone or in lists."""
-    values = frame.f_locals.values()
-    items = (item for value in values for item in (value if type(value) is list else [value]))
+    items = []
+    for value in frame.f_locals.values():
+        items += value if type(value) is list else [value]
     return [item for item in items if issubclass(type(item), MANAGERS)]
