@@ -47,24 +47,20 @@ def read_counts(
     shape = _shape_of(fields)
     if shape is None:
         return Reply(unknown_fields=unknown_fields(flat))
+    others = {path: value for path, value in flat.items() if path not in shape.known_paths}
     try:
-        counts: dict[str, Any] = {
-            name: _evaluate(shape.counts[name], flat)
-            for path in filter(flat.get, flat)
-            for name in shape.counts_by_path.get(path, ())
-        }
-        total = _count(flat.get(shape.total))
-        counted, adds_up = _reconcile(CallUsage(**counts), total, shape)
+        counts: dict[str, Any] = _counts_in(flat, shape)
+        total = _count(flat.get(shape.total, 0))
     except (ValueError, OverflowError):
         return Reply(doubt=_UNREADABLE)
-    others = {path: flat[path] for path in flat.keys() - shape.known_paths}
-    unknown = unknown_fields(others) if others else ()
-    if others or tiers or searches:
-        counted = counted._replace(
-            searches=counted.searches or searches,
-            service_tiers=_tier_names([*tiers, *map(others.get, TIERS)]),
-            stated_cost=_stated_cost(flat),
-        )
+    counts["searches"] = counts.get("searches") or searches
+    unknown: tuple[str, ...] = ()
+    if others:
+        unknown = unknown_fields(others)
+        tiers = [*tiers, *map(others.get, TIERS)]
+        counts["stated_cost"] = _stated_cost(others)
+    counted = CallUsage(**counts, service_tiers=_tier_names(tiers))
+    counted, adds_up = _reconcile(counted, total, shape)
     has_tokens = counted.input_tokens or counted.output_tokens
     if not (has_tokens or counted.searches or counted.stated_cost):
         return Reply(unknown_fields=unknown)  # Some servers fill in zeros when they do not count.
@@ -88,9 +84,21 @@ def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
     return None
 
 
+def _counts_in(flat: Mapping[str, Any], shape: Shape) -> dict[str, int]:
+    """By the fields of `CallUsage`. Those whose terms are all zero or absent are left out."""
+    counts = {}
+    for path, value in flat.items():
+        if value:
+            for name in shape.counts_by_path.get(path, ()):
+                counts[name] = _evaluate(shape.counts[name], flat)
+    return counts
+
+
 def _evaluate(formula: str, flat: Mapping[str, Any]) -> int:
     for alternative in formula.split("|"):
-        count = sum([_count(flat[path]) for path in alternative.split("+") if path in flat])
+        count = 0
+        for path in alternative.split("+"):
+            count += _count(flat.get(path, 0))
         if count:
             return count
     return 0
@@ -155,9 +163,14 @@ def _with_iterations(
 
 
 def _tier_names(tiers: Iterable[Any]) -> tuple[str, ...]:
-    given = (getattr(tier, "value", tier) for tier in tiers)  # Gemini's SDK gives enums.
-    names = (TIER_PREFIX.sub("", tier.lower()) for tier in given if tier and isinstance(tier, str))
-    return tuple(dict.fromkeys(name for name in names if name not in STANDARD_TIERS))
+    names = []
+    for given in tiers:
+        tier = getattr(given, "value", given)  # Gemini's SDK gives enums.
+        if tier and isinstance(tier, str):
+            name = TIER_PREFIX.sub("", tier.lower())
+            if name not in STANDARD_TIERS and name not in names:
+                names.append(name)
+    return tuple(names)
 
 
 def _stated_cost(flat: Mapping[str, Any]) -> float | str | None:

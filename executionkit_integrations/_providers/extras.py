@@ -37,6 +37,7 @@ EXTRAS = (
     Extra("images", "response_modalities", "", "(?i)image", shown_by="image_output_tokens"),
     Extra("speech", "response_modalities", "", "(?i)audio", shown_by="audio_output_tokens"),
 )
+OPTIONS_WITH_EXTRAS = frozenset(extra.option for extra in EXTRAS)
 
 
 def extras_in(option: str, given: Any) -> list[Extra]:

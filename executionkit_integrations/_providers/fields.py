@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import lru_cache
-from itertools import chain
 from numbers import Number
 from typing import Any
 
@@ -19,6 +18,7 @@ _DEEPEST = 6
 _MAPPINGS = (dict, Mapping)
 _SCALARS = (int, float, str, Number)
 _LISTS = (list, tuple)
+_WITHOUT_FIELDS = (type(None), str, Enum, type)
 
 
 def part(source: Any, name: str) -> Any:
@@ -32,7 +32,7 @@ def fields_of(source: Any) -> Mapping[str, Any]:
     """A dict as it is, or an object's fields. Anything else has none."""
     if isinstance(source, _MAPPINGS):
         return source
-    if isinstance(source, Enum | type):
+    if isinstance(source, _WITHOUT_FIELDS):
         return {}
     fields: dict[str, Any] = getattr(source, "__dict__", {})
     # Pydantic keeps the fields that an SDK does not know, such as OpenRouter's cost, apart.
@@ -51,18 +51,20 @@ def given_fields(source: Any) -> dict[str, Any]:
     return {snake_case(name): value for name, value in fields.items() if value is not None}
 
 
-def values_at(source: Any, path: str) -> Iterator[Any]:
+def values_at(source: Any, path: str) -> list[Any]:
     """Each value at a path of snake-case names joined by dots. Lists are looked through."""
+    found = []
     if isinstance(source, _LISTS):
         for item in source:
-            yield from values_at(item, path)
+            found += values_at(item, path)
     elif path:
         name, _, rest = path.partition(".")
         for key, value in fields_of(source).items():
             if value is not None and snake_case(key) == name:
-                yield from values_at(value, rest)
+                found += values_at(value, rest)
     elif source is not None:
-        yield source.value if isinstance(source, Enum) else source
+        found.append(source.value if isinstance(source, Enum) else source)
+    return found
 
 
 class Paths:
@@ -70,13 +72,13 @@ class Paths:
 
     def __init__(self, *paths: str) -> None:
         self._paths = [path.partition(".") for path in paths]
-        self._names = frozenset(name for name, _, _ in self._paths)
 
     def values(self, fields: Mapping[str, Any]) -> list[Any]:
-        if self._names.isdisjoint(fields):
-            return []
-        found = (values_at(fields[name], rest) for name, _, rest in self._paths if name in fields)
-        return list(chain.from_iterable(found))
+        found = []
+        for name, _, rest in self._paths:
+            if name in fields:
+                found += values_at(fields[name], rest)
+        return found
 
     def text(self, fields: Mapping[str, Any]) -> str:
         """The first text found; "" if there is none."""
@@ -88,8 +90,11 @@ class Paths:
 
 def text_at(source: Any, *paths: str) -> str:
     """The first text at any of these paths; "" if there is none."""
-    values = (value for path in paths for value in values_at(source, path))
-    return next((value for value in values if value and isinstance(value, str)), "")
+    for path in paths:
+        for value in values_at(source, path):
+            if value and isinstance(value, str):
+                return value
+    return ""
 
 
 def amount(value: Any) -> float | None:

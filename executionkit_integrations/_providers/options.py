@@ -4,21 +4,23 @@ Names are matched in any letter case, at the top and inside each of NESTED.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from .estimate import Content
-from .extras import extras_in
+from .extras import OPTIONS_WITH_EXTRAS, extras_in
 from .fields import amount, fields_of, part, snake_case, text_at
 
 LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
     *("max_new_tokens", "max_tokens_to_sample", "max_gen_len", "max_token_count"),
 )
-NESTED = (
-    *("extra_body", "model_kwargs", "additional_kwargs", "options", "parameters", "config"),
-    *("generation_config", "inference_config", "text_generation_config", "pipeline_kwargs"),
-    *("additional_model_request_fields", "thinking", "reasoning_config"),
+NESTED = frozenset(
+    {
+        *("extra_body", "model_kwargs", "additional_kwargs", "options", "parameters", "config"),
+        *("generation_config", "inference_config", "text_generation_config", "pipeline_kwargs"),
+        *("additional_model_request_fields", "thinking", "reasoning_config"),
+    }
 )
 _CHOICES = ("n", "best_of", "candidate_count", "num_generations", "num_return_sequences")
 _MODELS = ("model", "model_name", "model_id", "repo_id", "azure_deployment")
@@ -59,7 +61,7 @@ _DEEPEST = 4
 
 def output_limit(options: Any) -> int | None:
     """The largest output limit named, as it is not known which one wins."""
-    return max(_counts(options, LIMITS), default=None)
+    return _largest(options, LIMITS) or None
 
 
 def choices(options: Any) -> int:
@@ -67,16 +69,15 @@ def choices(options: Any) -> int:
     prompts = part(options, "prompt")
     # The completions API answers each prompt of a list. A list of numbers is one prompt's tokens.
     several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
-    return max(_counts(options, _CHOICES), default=1) * (len(prompts) if several else 1)
+    return (_largest(options, _CHOICES) or 1) * (len(prompts) if several else 1)
 
 
 def lowest_limit(options: Any, responses_api: bool = False) -> int:
     """The lowest output limit that the provider accepts. It must exceed a thinking budget."""
-    budgets = _counts(options, ("budget_tokens",))
+    budget = _largest(options, ("budget_tokens",))
     for name, value in _options_in(options):
         if name == "reasoning":  # OpenRouter calls the budget `reasoning.max_tokens`.
-            budgets += _counts(value, ("max_tokens", "budget_tokens"))
-    budget = max(budgets, default=0)
+            budget = max(budget, _largest(value, ("max_tokens", "budget_tokens")))
     return max(budget + 1, _LOWEST_ON_THE_RESPONSES_API if responses_api else 1)
 
 
@@ -131,7 +132,8 @@ def add_prompt_options(content: Content, options: Any) -> None:
 def note_extras(content: Content, options: Any) -> None:
     """Note what these options, or a model's fields, add to the bill beside plain tokens."""
     for name, value in _options_in(options):
-        content.extras += extras_in(name, value)
+        if name in OPTIONS_WITH_EXTRAS:
+            content.extras += extras_in(name, value)
 
 
 def _add_messages(content: Content, messages: list[Any]) -> None:
@@ -149,17 +151,24 @@ def _add_schema(content: Content, value: Any) -> None:
         content.note_caching(tool)
 
 
-def _options_in(options: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _options_in(options: Any, depth: int = 0) -> list[tuple[str, Any]]:
+    """The name and value of each option that is set. A name may come more than once."""
+    found = []
     for key, value in fields_of(options).items():
         if value is None:
             continue
         name = snake_case(key)
         if name not in NESTED or isinstance(value, str | list):
-            yield name, value
+            found.append((name, value))
         elif depth < _DEEPEST:
-            yield from _options_in(value, depth + 1)
+            found += _options_in(value, depth + 1)
+    return found
 
 
-def _counts(options: Any, names: tuple[str, ...]) -> list[int]:
-    values = (value for name, value in _options_in(options) if name in names)
-    return [math.ceil(count) for count in map(amount, values) if count]
+def _largest(options: Any, names: tuple[str, ...]) -> int:
+    """The largest count among the options of these names; 0 if none is set."""
+    largest = 0
+    for name, value in _options_in(options):
+        if name in names:
+            largest = max(largest, math.ceil(amount(value) or 0))
+    return largest

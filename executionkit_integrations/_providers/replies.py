@@ -46,8 +46,9 @@ _ID_HEADER = "x-amzn-requestid"
 _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 
 _MOST_REFUSERS = 16
+# Each alternative starts with a plain letter, which lets the search skip it at once.
 _MATTERS = re.compile(
-    rb""""(?: usage(?:Metadata)?" \s*:\s* \{ | (?:finish_?[rR]eason|bytes)" \s*:\s* "
+    rb""""(?: usage(?:Metadata)?" \s*:\s* \{ | finish_?[rR]eason" \s*:\s* " | bytes" \s*:\s* "
     | background" \s*:\s* true | eval_count" | billed_units" | fallback" | groundingMetadata"
     | amazon-bedrock-invocationMetrics" )""",
     re.VERBOSE,
@@ -79,13 +80,12 @@ def read_reply(
     for event in body if isinstance(body, list) else [body]:
         reader.feed(event)
     reply = reader.reply()
-    is_event = _is_event(body)
-    if reply.is_running and not is_event:
+    if reply.is_running and not _is_event(body):
         reply = replace(reply, is_running=False)
     usage = reply.usage
     # A stream's headers are sent before its cost is known, so only here do they count.
-    stated = None if is_event else reader.cost_in_header
-    if stated is not None and (usage is None or usage.stated_cost is None):
+    stated = reader.cost_in_header
+    if stated is not None and not _is_event(body) and (usage is None or usage.stated_cost is None):
         usage = (usage or CallUsage())._replace(stated_cost=stated)
     if usage is None:
         return reply
@@ -161,11 +161,12 @@ class ReplyReader:
             usage = usage._replace(stated_cost=None)  # It leaves out the rest of the stream.
         if usage and self._kind != "chat":
             usage = _as_embedding(usage)
-        return replace(
-            reply,
+        return Reply(
             usage=usage,
             model=reply.model or self._model,
             id=self._id,
+            passes=reply.passes,
+            is_summary=reply.is_summary,
             doubt=reply.doubt or self._doubt,
             unknown_fields=reply.unknown_fields + self._tools.unpriced,
             is_running=self._is_running,
