@@ -61,8 +61,8 @@ class Settlement:
     id: str
     hold: Hold | None
     charge: Charge | None
-    watch: Sequence[Account] = ()
-    # If the settle lands after its caller has gone on, this gets the watched balances.
+    accounts: Sequence[Account] = ()  # Those whose balances the caller wants afterwards.
+    # If the store answers after the caller has gone on, this gets the balances.
     on_late: Callable[[list[Balance]], None] | None = None
 
     @property
@@ -73,7 +73,7 @@ class Settlement:
 
 
 class StoreClient:
-    """The client of a memory store. Nothing in it blocks."""
+    """The client of a memory store, where nothing blocks. `SharedClient` extends it."""
 
     is_shared = False
     poll_seconds = 0.2
@@ -119,7 +119,7 @@ class StoreClient:
         return is_taken, balances
 
     def settle(self, settlement: Settlement) -> list[Balance] | None:
-        """Returns the watched balances, or None if the settle will land later."""
+        """Returns the balances of its accounts, or None if the settle will land later."""
         balances = self._send(settlement)
         self.open_calls.pop(settlement.id, None)
         self.queues.wake(settlement.budgets)
@@ -127,7 +127,7 @@ class StoreClient:
 
     def _send(self, settlement: Settlement) -> list[Balance]:
         return self.books.settle(
-            settlement.root, settlement.id, settlement.hold, settlement.charge, settlement.watch
+            settlement.root, settlement.id, settlement.hold, settlement.charge, settlement.accounts
         )
 
     def read(self, root: str, accounts: Sequence[Account]) -> list[Balance]:
@@ -153,7 +153,10 @@ class StoreClient:
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
         """Do work on the store without blocking the event loop.
 
-        If the caller stops waiting after the work has begun, `undo` is called when it ends.
+        Args:
+            undo: Given for work that a cancelled caller no longer wants, such as a reserve or a
+                read. Such work is dropped if it has not begun, and otherwise undone when it
+                ends. Work without it always runs.
         """
         return work()
 
@@ -182,5 +185,5 @@ def client_of(token: str) -> StoreClient:
     client = _by_token.get(token)
     if client is None:
         client = StoreClient()
-        client._process = "another"
+        client._process = "another process"  # So that `books` refuses.
     return client

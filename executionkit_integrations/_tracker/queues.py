@@ -65,6 +65,7 @@ class WaitQueue:
         self._led_at = time.monotonic()  # When the first waiter last asked the store.
 
     def is_led_by(self, waiter: Waiter) -> bool:
+        """Whether it is first, once the waiters of held-up loops ahead of it are taken out."""
         with self.queues.lock:
             now = time.monotonic()
             while waiter.queue is self and (first := self.waiters[0]) is not waiter:
@@ -98,6 +99,7 @@ class WaitQueue:
         return place == 0
 
     def _take_out(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Remove this loop's waiters. Waking them makes them join again when it goes on."""
         for waiter in [each for each in self.waiters if each.loop is loop]:
             self.remove(waiter)
             waiter.wake()
@@ -118,7 +120,7 @@ class WaitQueues:
     def join(self, waiter: Waiter, budget: str, cap: int | None) -> WaitQueue:
         with self.lock:
             by_cap = self.by_budget.setdefault(budget, {})
-            queue = by_cap.get(cap) or by_cap.setdefault(cap, WaitQueue(self, budget, cap))
+            queue = by_cap.setdefault(cap, WaitQueue(self, budget, cap))
             bisect.insort(queue.waiters, waiter, key=_BY_TICKET)
             waiter.queue = queue
             return queue

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from .._values.errors import StoreUnavailableError
 from .._values.warn import logger
 from ..stores._contract import Store
+from ..stores._errors import no_answer, unavailable
 from ..stores._threads import Workers, result_within, start_daemon
 from ..stores._types import Balance, Hold, Limit
 from .client import IDLE_SECONDS, OpenCall, Settlement, StoreClient, T
@@ -43,8 +44,11 @@ def client_for(store: Store, timeout: float) -> "SharedClient":
 
 
 class SharedClient(StoreClient):
-    """A settle that cannot land now is *owed*. It lands in the background, and if that fails, a
-    thread, the keeper, retries it.
+    """Never loses a settle, and never holds up an event loop for long.
+
+    A settle *lands* when the store has applied it. One that has not landed when its caller goes
+    on is *owed*, and is sent in the background. A thread, the *keeper*, retries what is owed and
+    renews the leases of open calls.
 
     Failures are kept by tree, because a store can fail for one alone: a node of a cluster is
     down, or that tree's keys have a newer format.
@@ -64,7 +68,7 @@ class SharedClient(StoreClient):
         self.queues = _queues.setdefault(self.identity, self.queues)
         # Our own threads: waiting on the store must not fill the loop's default executor.
         self._workers = Workers("cost-store", THREADS)
-        # The workers wait for these threads, and so does a loop, so they are a pool of their own.
+        # A second pool: the workers wait for its jobs, which in one full pool would deadlock.
         self._background = Workers("cost-store-background", THREADS)
         self._landings: dict[str, Future[list[Balance]]] = {}  # Settles under way there, by id.
         self._owed: dict[str, dict[str, Settlement]] = {}  # By root, then by hold id.
@@ -72,7 +76,8 @@ class SharedClient(StoreClient):
         self._lock = threading.RLock()
         self._has_keeper = False
         self._writing_threads: set[int] = set()
-        self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # In a loop's turn.
+        # By event loop: the seconds that we have held it up in its present turn.
+        self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         self._answered_at = self._timed_out_at = 0.0
 
     def is_down(self, root: str) -> bool:
@@ -131,7 +136,7 @@ class SharedClient(StoreClient):
         try:
             return self._wait_briefly(loop, job)
         finally:
-            job.cancel()  # Or a silent store's queue would grow.
+            job.cancel()  # Otherwise jobs would pile up while the store does not answer.
 
     def note_progress(self, hold: Hold) -> None:
         pass  # The keeper renews leases.
@@ -139,7 +144,7 @@ class SharedClient(StoreClient):
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
         _flush_at_exit(os.getpid())
         queued_at = time.monotonic() if undo else None
-        job = self._workers.submit(partial(self._take_turn, work, queued_at))
+        job = self._workers.submit(partial(self._unless_timed_out, work, queued_at))
         try:
             # Work that has no `undo` is a settle, and must go on without its caller.
             return await asyncio.shield(asyncio.wrap_future(job))
@@ -161,18 +166,19 @@ class SharedClient(StoreClient):
         finally:
             self._store.close()
 
-    def _take_turn(self, work: Callable[[], T], queued_at: float | None) -> T:
-        """Work that queued behind a timeout shares it, so that a crowd is refused together."""
+    def _unless_timed_out(self, work: Callable[[], T], queued_at: float | None) -> T:
+        """Do the work, unless other work timed out while this was queued.
+
+        Otherwise each of a long queue of calls would wait out a timeout of its own.
+        """
         if queued_at and self._timed_out_at > max(queued_at, self._answered_at):
-            raise StoreUnavailableError(
-                f"The store {self.identity} cannot be used: it did not answer in "
-                f"{self._timeout:g} s. Check it, or raise store_timeout."
-            )
+            raise unavailable(self.identity, no_answer(self._timeout))
         began = time.monotonic()
         try:
             return work()
         finally:
-            if (now := time.monotonic()) - max(began, self._answered_at) >= self._timeout:
+            now = time.monotonic()
+            if now - max(began, self._answered_at) >= self._timeout:
                 self._timed_out_at = now
 
     def _must_defer(self, root: str) -> bool:
@@ -240,12 +246,12 @@ class SharedClient(StoreClient):
             self._owe(settlement)
             raise
         except Exception:
-            # What no retry can store would block its tree. On the main thread, though, the error
-            # may be a signal handler's, such as a task queue's time limit.
+            # Give up a settle that no retry can store, as it would block its tree. On the main
+            # thread, keep it: the error may be a signal handler's, such as a task's time limit.
             if threading.current_thread() is not threading.main_thread():
-                self._forget(settlement)
+                self._stop_owing(settlement)
             raise
-        was_owed = self._forget(settlement)
+        was_owed = self._stop_owing(settlement)
         self.queues.wake(settlement.budgets)
         if was_owed and settlement.on_late:
             settlement.on_late(balances)
@@ -257,7 +263,7 @@ class SharedClient(StoreClient):
         _flush_at_exit(os.getpid())
         self._start_keeper()
 
-    def _forget(self, settlement: Settlement) -> bool:
+    def _stop_owing(self, settlement: Settlement) -> bool:
         """Returns whether it was owed."""
         with self._lock:
             owed = self._owed.get(settlement.root, {})
@@ -283,7 +289,8 @@ class SharedClient(StoreClient):
     def _start_keeper(self) -> None:
         with self._lock:
             if not self._has_keeper:
-                self._has_keeper = True  # First, as a finalizer may come here meanwhile.
+                # Set before the start, during which a finalizer may call this method again.
+                self._has_keeper = True
                 self._has_keeper = start_daemon("cost-keeper", self._keep)
 
     def _keep(self) -> None:
@@ -322,6 +329,7 @@ class SharedClient(StoreClient):
 
 @cache
 def _flush_at_exit(pid: int) -> None:
+    """Registers once in each process, which is all that `pid` is for."""
     # Unlike atexit's callbacks, these also run when a worker of multiprocessing ends.
     Finalize(None, _flush_every_client, exitpriority=0)
 

@@ -1,6 +1,5 @@
 """Budget names, and the keys that stores know budgets by."""
 
-from functools import lru_cache
 from urllib.parse import quote, unquote
 
 MAX_NAME_LENGTH = 256
@@ -28,12 +27,15 @@ def names_of(key: str) -> tuple[str, ...]:
     return tuple(unquote(part, errors="surrogatepass") for part in key.split("/"))
 
 
+def root_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
 def is_within(key: str, ancestor: str) -> bool:
     """Whether `key` is that budget or one of its descendants."""
     return key == ancestor or key.startswith(ancestor + "/")
 
 
-@lru_cache(maxsize=256)
 def storable(text: str) -> str:
     """A model's or a step's name, cut to length and valid as UTF-8."""
     return text[:MAX_NAME_LENGTH].encode(errors="backslashreplace").decode()

@@ -23,21 +23,26 @@ class Slot(NamedTuple):
     hour: int  # When the hour began, in seconds since the epoch.
     periods: tuple[str, ...]  # Their ids, in the order of KINDS.
 
+    def period(self, per: Per | None) -> str:
+        """The id of the period of this kind that the hour lies in."""
+        return self.periods[KINDS.index(per)]
+
 
 class Calendar:
     """Tells the slot of the present moment in one time zone."""
 
     def __init__(self, zone: tzinfo) -> None:
         self.zone = zone
-        self._latest = (-1.0, Slot("", 0, ()))
+        self._latest: tuple[int, Slot] | None = None  # One value, so that threads see it whole.
 
     def now(self) -> Slot:
         # Every zone's offsets and clock changes fall on quarter hours.
-        quarter = wall_clock() // _QUARTER_HOUR
-        latest = self._latest
-        if latest[0] != quarter:
-            latest = self._latest = (quarter, self._slot_at(int(quarter) * _QUARTER_HOUR))
-        return latest[1]
+        quarter = int(wall_clock() // _QUARTER_HOUR) * _QUARTER_HOUR
+        latest_quarter, slot = self._latest or (None, None)
+        if slot is None or quarter != latest_quarter:
+            slot = self._slot_at(quarter)
+            self._latest = (quarter, slot)
+        return slot
 
     def end_of(self, slot: Slot, per: Per | None) -> datetime | None:
         """When the period of this kind that holds the slot turns."""
@@ -59,6 +64,7 @@ class Calendar:
 
 
 def wall_clock() -> float:
+    """The one clock that periods follow, so that a test can set it."""
     return time.time()
 
 

@@ -1,1 +1,1 @@
-"""Where totals live: memory, SQLite or Redis, behind the contract in `_base`."""
+"""Where totals live: memory, SQLite, Postgres or Redis. Start at `_contract.py`."""

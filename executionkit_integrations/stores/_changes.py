@@ -28,8 +28,8 @@ class Open:
 class Lapse:
     """Keep the hold as lapsed, in place of the open or lapsed one with its id.
 
-    The budgets in its estimate's tallies are its *shares*. A second `Lapse` only takes shares
-    and names away, and nothing of the first record may stay.
+    Each budget's part of its estimate is a *share*. A reset or a forget lapses the hold again
+    with fewer budgets, and the store must then keep no trace of those that were left out.
     """
 
     hold: Hold
@@ -51,7 +51,8 @@ class AddToTotals:
     tally: Tally
     reserved: int = 0
     credits: int = 0
-    only_existing: bool = False  # Skip a total that is not stored, as it has expired.
+    # Skip a total that is not stored, as it has expired. This never comes with credits.
+    only_existing: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,18 +88,18 @@ class SetOverride:
 
 @dataclass(frozen=True, slots=True)
 class SetMark:
-    """Note who fired an alert. Format 1 calls this a claim."""
+    """Note who fired an alert. The stored tables and keys call a mark a claim."""
 
     budget: str
     period: str
     name: str
-    token: str | None  # None removes the mark.
+    token: str
     keep_until: int | None
 
 
 @dataclass(frozen=True, slots=True)
 class AddReceipt:
-    """Remember a credit's id for good. It is a user's text, valid as UTF-8 and with no NUL."""
+    """Remember for good that a credit has counted. `id` is a hex digest of the user's id."""
 
     budget: str
     id: str

@@ -24,7 +24,7 @@ class Label(NamedTuple):
 class Balance:
     """One budget's period, as the store has it."""
 
-    tally: Tally = field(default_factory=Tally)  # Only `read` is sure to give more than cost.
+    tally: Tally = field(default_factory=Tally)
     reserved: int = 0
     override: int | None = None  # The budget's, so the same in every period.
     credits: int = 0
