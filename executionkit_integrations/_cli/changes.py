@@ -51,7 +51,11 @@ def forget(books: Books, options: Namespace) -> None:
 def _label_for_a_change(books: Books, key: str) -> Label:
     """A child may be new, as a user can pay or be blocked before their first call."""
     if not books.exists(root_of(key)):
-        raise no_such_budget(root_of(key))
+        raise ValueError(
+            f"The store has no budget {path_of(root_of(key))}. Check the name. A top budget "
+            "exists from its first call or charge, or once your code gives it an override or a "
+            "credit; making a CostTracker stores nothing."
+        )
     if not books.exists(key):
         complain(f"warning: The store had no budget {path_of(key)} until now. Check the name.")
     return _label_of(books, key)

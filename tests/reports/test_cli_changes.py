@@ -121,6 +121,15 @@ def test_a_root_that_does_not_exist_is_refused(ann, run, command):
     assert "has no budget acne" in err
 
 
+@pytest.mark.parametrize("method", ["charge", "credit", "override_cap"])
+def test_the_refusal_says_how_a_root_comes_to_exist(shared_url, ann, run, method):
+    lab = CostTracker(name="lab", max_cost=2, store=shared_url)
+    assert "from its first call or charge" in run("cap", "5", "--budget", "lab", status=1).err
+    getattr(lab, method)(1)
+    run("cap", "5", "--budget", "lab")
+    assert lab.status().max_cost >= 5
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_store_that_was_never_used_is_refused(run, command):
     out, err = run(*command, *ANN, status=1)
