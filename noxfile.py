@@ -135,7 +135,7 @@ def langchain_core_tests(session):
             # Its pyproject.toml points at sibling folders that only its repository has.
             session.install("--no-sources", "--group", "test", release)
             session.run(
-                *("pytest", "tests/unit_tests", "-p", "under_a_handler", "-q", "-rfEx"),
+                *("pytest", "tests/unit_tests", "-p", "under_a_handler", "-q", "-rfExX"),
                 *("--benchmark-disable", "--disable-socket", "--allow-unix-socket"),
                 "--ignore-glob=*/test_ssrf_*",  # These check URLs, and call no model or tool.
                 *session.posargs,
