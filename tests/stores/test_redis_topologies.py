@@ -248,3 +248,21 @@ def test_our_timeout_holds_however_the_primary_is_found(tmp_path, nodes, server,
             with pytest.raises(StoreUnavailableError, match=r"did not answer in 0\.5 s"):
                 settle(books, "second", "timed", 1)
         assert eventually(lambda: settle(books, "second", "timed", 1)) == 2
+
+
+def test_closing_drops_the_connections_to_the_sentinels_too(tmp_path, server):
+    with sentinel_of(tmp_path / "watch", "127.0.0.1", server.port) as watch:
+        tracker = CostTracker(store=redis.Sentinel([("127.0.0.1", watch.port)]).master_for("spend"))
+        tracker.charge(1)
+        with watch.client() as client:
+            assert len(client.client_list()) == 2
+            tracker.close()
+            wait_until(lambda: len(client.client_list()) == 1)
+
+
+def test_roots_are_listed_for_a_user_who_may_not_run_dangerous_commands(server):
+    rules = ("on", f">{PASSWORD}", "~executionkit:*", "+@all", "-@dangerous")
+    server.command("ACL", "SETUSER", "worker", *rules)
+    books = books_at(server.client(username="worker", password=PASSWORD))
+    use_every_script(books, "a")
+    assert books.store.roots() == ["a"]

@@ -18,8 +18,8 @@ import redis
 from redis import exceptions
 
 from ..._values.errors import StoreUnavailableError
+from .._threads import Workers
 from .target import MAX_CONNECTIONS, Client, Target, identity_of, make_client, passwords_of
-from .threads import Threads
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Link:
 
     def run(self, command: Callable[[Client], T]) -> T:
         """Run a command that is safe to send twice, or raise StoreUnavailableError."""
-        outcome = self._connections().run(command, time.monotonic() + self.timeout)
+        outcome = self._connections().run(command)
         if isinstance(outcome, Exception):
             raise self._explain(outcome)
         return outcome
@@ -116,34 +116,24 @@ class _Connections:
         self._target = target
         self._timeout = timeout
         self._client: Client | None = None
-        self._threads = Threads()
+        self._workers = Workers("cost-redis", MAX_CONNECTIONS)
         self._making_client = threading.RLock()
         self._dropped_at = time.monotonic()
-        # Unlike a semaphore, this is safe in a finalizer, which may settle an abandoned stream.
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(MAX_CONNECTIONS):
-            self._permits.put(None)
 
-    def run(self, command: Callable[[Client], T], deadline: float) -> T | Exception:
+    def run(self, command: Callable[[Client], T]) -> T | Exception:
         """The command's reply, or its error. Only the caller's own signal handlers raise here."""
+        deadline = time.monotonic() + self._timeout
         outcome: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
         def work() -> None:
-            # This thread takes the permit, so that interrupting the caller cannot lose it.
-            try:
-                self._permits.get(timeout=_left_until(deadline))
-            except queue.Empty:
-                return
             try:
                 outcome.put(self._send(command, deadline))
             except Exception as error:
                 outcome.put(error)
-            finally:
-                self._permits.put(None)
 
-        self._threads.start(work)
+        self._workers.submit(work)
         try:
-            return outcome.get(timeout=_left_until(deadline))
+            return outcome.get(timeout=self._timeout)
         except queue.Empty:
             return TimeoutError()
 
@@ -162,11 +152,13 @@ class _Connections:
         if time.monotonic() - self._dropped_at >= _IDLE_SECONDS:
             self.drop_idle()
         resends = 0
-        while True:
+        failure: Exception = TimeoutError()
+        # A command that has waited this long for a thread is not sent, as its caller has left.
+        while time.monotonic() < deadline:
             try:
                 return command(self._current_client())
             except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
-                code = _code_of(error)
+                failure, code = error, _code_of(error)
                 if code in ("TRYAGAIN", "LOADING", "BUSY"):
                     time.sleep(_PAUSE_SECONDS)
                 elif resends == _RESENDS:
@@ -180,8 +172,7 @@ class _Connections:
                     resends += 1
                 else:
                     raise
-                if time.monotonic() >= deadline:
-                    raise
+        raise failure
 
     def _current_client(self) -> Client:
         with self._making_client:
@@ -195,13 +186,16 @@ def _nodes_of(client: Client | None) -> list[redis.Redis]:
     if isinstance(client, redis.RedisCluster):
         nodes = client.get_nodes()  # type: ignore[no-untyped-call]
         return [node.redis_connection for node in nodes if node.redis_connection]
+    if client and isinstance(client.connection_pool, redis.SentinelConnectionPool):
+        return [client, *client.connection_pool.sentinel_manager.sentinels]
     return [client] if client else []
 
 
 def _is_cluster_node(client: Client) -> bool:
-    return isinstance(client, redis.RedisCluster) or bool(
-        client.info("cluster").get("cluster_enabled")
-    )
+    if isinstance(client, redis.RedisCluster):
+        return True
+    # INFO gives the mode too, but an ACL with -@dangerous forbids it.
+    return b"cluster" in client.execute_command("HELLO", 2)  # type: ignore[no-untyped-call]
 
 
 def _primaries(client: Client) -> list[redis.Redis]:
@@ -214,10 +208,6 @@ def _primaries(client: Client) -> list[redis.Redis]:
 
 def _scan_page(node: redis.Redis, cursor: int, pattern: str, _: Client) -> Any:
     return node.scan(cursor, match=pattern, count=1000)
-
-
-def _left_until(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0)
 
 
 def _code_of(error: Exception) -> str:
