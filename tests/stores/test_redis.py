@@ -304,3 +304,14 @@ def test_totals_stand_in_for_sums_only_while_they_cover_the_same_calls(redis_url
     settle(books, "drops the first day", "a", 2, slot=slot_at("2025-03-20T09:00"))
     assert balance(books, "a/b") == (11, 0)
     assert costs() == on_one_day | {"a": 42}
+
+
+def test_a_call_runs_about_a_hundred_commands(server):
+    """Redis runs one script at a time, so their work sets the ceiling on a root's calls."""
+    books = books_at(server.url)
+    for call in ("makes the keys", "counted"):
+        server.command("CONFIG", "RESETSTAT")
+        reserve(books, call, "a/b", 5, most=100)
+        settle(books, call, "a/b", 4, hold=hold_for(call, "a/b", 5))
+    counts = server.command("INFO", "commandstats").values()
+    assert sum(count["calls"] for count in counts) <= 105

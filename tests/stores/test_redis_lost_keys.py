@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from executionkit_integrations import CostTracker, CostWarning
+from executionkit_integrations import CostTracker, CostWarning, StoreUnavailableError
 from tests.stores.books import (
     ENDED,
     NOW,
@@ -143,3 +143,37 @@ def test_resetting_forgetting_and_expiring_are_no_loss(books):
         books.forget("a", "a")
         assert settle(books, "again", "a/b", 2) == 2
     assert not caught
+
+
+def test_a_loss_is_noticed_after_the_inventory_was_lost(books, shared_redis):
+    lose(shared_redis, "inventory")
+    settle(books, "between", "a/b", 1)
+    lose(shared_redis, "overrides")
+    with pytest.warns(CostWarning, match="lost the key .*:overrides"):
+        read(books, "a/b")
+
+
+def test_an_expired_key_that_an_older_worker_made_anew_is_dropped_in_silence(books, shared_redis):
+    # That worker dropped the day's totals, and then booked a very late call in them.
+    name = f"totals:{NOW.day}"
+    lose(shared_redis, name)
+    shared_redis.command("HSET", PREFIX + name, "a", bytes(104))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        settle(books, "later", "a", 1, slot=slot_at("2025-04-01T09:00"))
+    assert not caught
+    assert not shared_redis.command("EXISTS", PREFIX + name)
+
+
+def test_mending_ends_when_redis_loses_the_key_as_fast_as_it_is_rebuilt(
+    books, shared_redis, monkeypatch
+):
+    evictions = []
+
+    def evict(*_, **__):
+        evictions.append(lose(shared_redis, "overrides"))
+        assert len(evictions) < 20
+
+    monkeypatch.setattr(warnings, "warn", evict)
+    lose(shared_redis, "overrides")
+    with pytest.raises(StoreUnavailableError, match=r"overrides again.*noeviction"):
+        read(books, "a/b")

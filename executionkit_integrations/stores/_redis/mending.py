@@ -53,8 +53,15 @@ class Mender:
 
     def mend(self) -> None:
         request = {"query": "lost", "needs_dated_keys": True}
+        mended = set()
         while lost := decoded(self._run(READ, [*STAGE_NAMES, *OTHER_NAMES], request)):
             name = min(lost, key=lambda name: list(_OUTCOMES).index(_kind_of(name)))
+            if name in mended:
+                raise self._link.unavailable(
+                    f"it lost the key {key_of(self._root, name)} again as soon as that was "
+                    "rebuilt. Set maxmemory-policy to noeviction"
+                )
+            mended.add(name)
             last: dict[str, object] = {"is_last": True, "lease_ms": _LEASE_MS}
             parts = chain(self._contents(name), [last])
             if all(self._run(MEND, [name], {"name": name, **part}) for part in parts):

@@ -129,7 +129,8 @@ class ApplyRequest:
         return _fields(
             kind="add_to_totals",
             budget=change.budget,
-            periods=[_fields(id=id, keep_until=until) for id, until in change.periods.items()],
+            periods=list(change.periods),
+            keep_until=_fields(**change.periods) if has_tally or change.credits else None,
             tally=split(change.tally) if has_tally else None,
             reserved=_limbs(change.reserved or None),
             credits=_limbs(change.credits or None),
@@ -166,7 +167,8 @@ class ApplyRequest:
 def dropping(now: int, names: Iterable[str]) -> Fields:
     """A request to drop the keys that an earlier one found to have expired."""
     change = _fields(kind="drop_expired", now=now, names=dict.fromkeys(names, True))
-    return {"checks": [], "changes": [change]}
+    # An expired key is not worth mending, or warning of.
+    return {"checks": [], "changes": [change], "ignores_losses": True}
 
 
 def balance_names(periods: Iterable[str]) -> list[str]:

@@ -56,18 +56,21 @@ end
 function changes.add_to_totals(change)
   local budget = change.budget
   for _, period in ipairs(change.periods) do
-    local totals, credits = key('totals:' .. period.id), key('credits:' .. period.id)
-    if change.tally and add_to_field(totals, budget, change.tally, change.only_existing) then
-      call('ZADD', BUDGETS, 0, budget)
-      keep(totals, period.keep_until)
+    if change.tally then
+      local totals = key('totals:' .. period)
+      if add_to_field(totals, budget, change.tally, change.only_existing) then
+        call('ZADD', BUDGETS, 0, budget)
+        keep(totals, change.keep_until[period])
+      end
     end
     if change.credits then
+      local credits = key('credits:' .. period)
       call('ZADD', BUDGETS, 0, budget)
-      add_money(credits, budget, change.credits)
-      keep(credits, period.keep_until)
+      add_money(credits, {budget}, change.credits)
+      keep(credits, change.keep_until[period])
     end
-    if change.reserved then add_money(RESERVED, budget .. ' ' .. period.id, change.reserved) end
   end
+  if change.reserved then add_reserved(budget, change.periods, change.reserved) end
 end
 
 -- A row's name is "budget hour model step", and a day's index has the names in order.
@@ -86,13 +89,14 @@ function changes.add_to_rows(change)
     if add_to_field(rows, row, tally, change.only_existing) then call('ZADD', index, 0, row) end
   end
   if not change.only_existing then
-    for _, dated_key in ipairs({rows, index, steps}) do keep(dated_key, change.keep_until) end
+    local time = change.keep_until
+    call('ZADD', EXPIRY, 'GT', time, rows, time, index, time, steps)
   end
 end
 
 function changes.set_label(change)
-  call('HSET', LABELS, change.budget, change.label)
-  call('ZADD', BUDGETS, 0, change.budget)
+  local is_new = call('HSET', LABELS, change.budget, change.label) == 1
+  if is_new then call('ZADD', BUDGETS, 0, change.budget) end
 end
 
 function changes.set_override(change)

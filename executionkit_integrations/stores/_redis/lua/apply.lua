@@ -7,11 +7,7 @@ for position, check in ipairs(request.checks) do
 end
 if failed > 0 then return {'ok', {failed, balances, {}}} end
 
-for _, change in ipairs(request.changes) do
-  if change.kind ~= 'take_out_rows' then subtract_taken_out() end
-  changes[change.kind](change)
-end
-subtract_taken_out()
+for _, change in ipairs(request.changes) do changes[change.kind](change) end
 
 for _, name in ipairs(unsealed) do
   if call('EXISTS', key(name)) == 1 then seal(name) end

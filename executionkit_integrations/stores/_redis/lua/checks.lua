@@ -8,13 +8,13 @@ function checks.limit(limit)
   local total, reserved, override, credits = unpack(stored)
   local cap = limit.max_cost
   if not limit.is_fixed then
-    if override then cap = money(override) end
+    if override then cap = {plus(override, 0, 0)} end
     local is_blocked = override and cap[1] == 0 and cap[2] == 0
-    if cap and not is_blocked then cap = plus(cap, money(credits)) end
+    if cap and credits and not is_blocked then cap = {plus(credits, cap[1], cap[2])} end
   end
   if not cap or not limit.need then return true end
-  local asked = plus(plus(money(total), money(reserved)), limit.need)
-  return asked[1] < cap[1] or (asked[1] == cap[1] and asked[2] <= cap[2])
+  local high, low = plus(total, plus(reserved, unpack(limit.need)))
+  return high < cap[1] or (high == cap[1] and low <= cap[2])
 end
 
 function checks.at_stage(check)

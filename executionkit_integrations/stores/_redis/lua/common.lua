@@ -9,6 +9,19 @@ local function key(name) return PREFIX .. name end
 local function name_of(full_key) return string.sub(full_key, #PREFIX + 1) end
 local function kind_of(name) return string.match(name, '^[^:]*') end
 
+-- Calls a command for many entries, of which Lua can pass only a few thousand at once.
+-- If it replies for each entry, this returns those replies.
+local function call_in_parts(command, target, entries)
+  local replies = {}
+  for first = 1, #entries, 1000 do
+    local part = call(command, target, unpack(entries, first, math.min(first + 999, #entries)))
+    if type(part) == 'table' then
+      for i = 1, #part do replies[first + i - 1] = part[i] end
+    end
+  end
+  return replies
+end
+
 local FORMAT, INVENTORY, EXPIRY = key('format'), key('inventory'), key('expiry')
 local HOLDS, LEASES, RESERVED = key('holds'), key('leases'), key('reserved')
 local ENDED, ENDED_EARLIER = key('ended'), key('ended-earlier')
@@ -31,14 +44,10 @@ local function carry(high, low)
   return high, low
 end
 
--- The money at the start of a packed amount or tally.
-local function money(packed)
-  local high, low = struct.unpack(MONEY, packed or ZERO)
-  return {high, low}
-end
-
-local function plus(first, second)
-  return {carry(first[1] + second[1], first[2] + second[2])}
+-- The two numbers of the money at the start of a packed amount or tally, plus those given.
+local function plus(packed, high, low)
+  local packed_high, packed_low = struct.unpack(MONEY, packed or ZERO)
+  return carry(packed_high + high, packed_low + low)
 end
 
 -- Adds a packed tally to a table of thirteen numbers. A report does this for millions of rows,
@@ -56,14 +65,26 @@ end
 local function no_tally() return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0} end
 local function pack_tally(numbers) return struct.pack(TALLY, unpack(numbers, 1, 13)) end
 
--- A field whose amount comes to zero is removed.
-local function add_money(hash, field, amount)
-  local sum = plus(money(call('HGET', hash, field)), amount)
-  if sum[1] == 0 and sum[2] == 0 then
-    call('HDEL', hash, field)
-  else
-    call('HSET', hash, field, struct.pack(MONEY, sum[1], sum[2]))
+-- Adds an amount to each of these fields. One that comes to zero is removed.
+local function add_money(hash, fields, amount)
+  local changed, emptied = {}, {}
+  for i, stored in ipairs(call('HMGET', hash, unpack(fields))) do
+    local high, low = plus(stored, amount[1], amount[2])
+    if high == 0 and low == 0 then
+      emptied[#emptied + 1] = fields[i]
+    else
+      changed[#changed + 1] = fields[i]
+      changed[#changed + 1] = struct.pack(MONEY, high, low)
+    end
   end
+  if changed[1] then call('HSET', hash, unpack(changed)) end
+  if emptied[1] then call('HDEL', hash, unpack(emptied)) end
+end
+
+local function add_reserved(budget, periods, amount)
+  local fields = {}
+  for i, period in ipairs(periods) do fields[i] = budget .. ' ' .. period end
+  add_money(RESERVED, fields, amount)
 end
 
 -- An account's tally, reserved amount, override and credits, each packed or false.

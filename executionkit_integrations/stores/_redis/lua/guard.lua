@@ -65,17 +65,21 @@ for _, name in ipairs(dated) do
   has_rows = has_rows or (kind_of(name) == 'rows' and call('EXISTS', key(name)) == 1)
 end
 
-local function is_lost(name)
-  if name == 'totals:all' and has_rows and not has_all_time then return true end
-  if call('SISMEMBER', INVENTORY, name) == 0 then return false end
-  -- An older worker drops an expired key without taking it off the inventory.
-  return not is_dated(name) or call('ZSCORE', EXPIRY, key(name)) ~= false
-end
-
+local sealable = {}
 for _, declared in ipairs(KEYS) do
   local name = name_of(declared)
-  if SEALED_TYPES[kind_of(name)] and not has_seal(name) then
-    table.insert(is_lost(name) and lost or unsealed, name)
+  if SEALED_TYPES[kind_of(name)] then sealable[#sealable + 1] = name end
+end
+
+for i, is_listed in ipairs(call_in_parts('SMISMEMBER', INVENTORY, sealable)) do
+  local name = sealable[i]
+  if is_listed == 0 then
+    local is_lost = name == 'totals:all' and has_rows and not has_all_time
+    table.insert(is_lost and lost or unsealed, name)
+  elseif not has_seal(name) then
+    -- An older worker drops an expired key without taking it off the inventory.
+    local is_lost = not is_dated(name) or call('ZSCORE', EXPIRY, key(name))
+    table.insert(is_lost and lost or unsealed, name)
   end
 end
 

@@ -18,9 +18,7 @@ local function recount_holds()
     local periods, amounts = unpack(cjson.decode(string.match(call('HGET', HOLDS, id), '[^\n]*')))
     for _, amount in ipairs(amounts) do
       local budget, high, low = unpack(amount)
-      for _, period in ipairs(periods) do
-        add_money(RESERVED, budget .. ' ' .. period, {high, low})
-      end
+      add_reserved(budget, periods, {high, low})
     end
   end
   seal('reserved')

@@ -14,54 +14,41 @@ local function stored_periods(kind)
   return periods
 end
 
--- Lua can pass only a few thousand arguments at once.
-local function call_in_parts(command, target, entries)
-  for first = 1, #entries, 1000 do
-    call(command, target, unpack(entries, first, math.min(first + 999, #entries)))
-  end
-end
-
 -- The range of the entries that start with a budget's key and a space. "!" follows " ".
 local function entries_of(budget) return '[' .. budget .. ' ', '(' .. budget .. '!' end
 
--- What has been taken out of rows, by period and budget. A month's reset takes out many days in a
--- row, and each total is then written once.
-local taken_out = {}
-
-local function note_taken_out(period, budget, packed)
-  taken_out[period] = taken_out[period] or {}
-  taken_out[period][budget] = add_tally(taken_out[period][budget] or no_tally(), packed)
+-- The names of these budgets' rows on one day, and perhaps in one hour.
+local function rows_of(budgets, day, hour)
+  local index, rows = key('index:' .. day), {}
+  for _, budget in ipairs(budgets) do
+    for _, row in ipairs(call('ZRANGEBYLEX', index, entries_of(budget))) do
+      if not hour or tonumber(string.match(row, ' (%S+)')) == hour then rows[#rows + 1] = row end
+    end
+  end
+  return rows
 end
 
-local function subtract_taken_out()
-  for period, tallies in pairs(taken_out) do
-    for budget, tally in pairs(tallies) do
-      for i, number in ipairs(tally) do tally[i] = -number end
-      add_to_field(key('totals:' .. period), budget, tally, true)
-    end
-    taken_out[period] = nil
-  end
+local function remove_rows(day, rows)
+  call_in_parts('HDEL', key('rows:' .. day), rows)
+  call_in_parts('ZREM', key('index:' .. day), rows)
 end
 
 function changes.take_out_rows(change)
-  local rows, index = key('rows:' .. change.day), key('index:' .. change.day)
-  if call('EXISTS', index) == 0 then return end
-  local has_totals, removed = {}, {}
+  local rows = rows_of(change.budgets, change.day, change.hour)
+  if not rows[1] then return end
+  local tallies = call_in_parts('HMGET', key('rows:' .. change.day), rows)
+  remove_rows(change.day, rows)
+
+  local has_totals = {} -- The keys of other periods were not declared.
   for _, period in ipairs(stored_periods('totals')) do has_totals[period] = true end
-  for _, budget in ipairs(change.budgets) do
-    for _, row in ipairs(call('ZRANGEBYLEX', index, entries_of(budget))) do
-      local hour = string.match(row, ' (%S+)')
-      if not change.hour or tonumber(hour) == change.hour then
-        local packed = call('HGET', rows, row) or ZERO
-        for _, period in ipairs({'H' .. hour, unpack(change.periods)}) do
-          if has_totals[period] then note_taken_out(period, budget, packed) end
-        end
-        removed[#removed + 1] = row
-      end
+  for i, row in ipairs(rows) do
+    local budget, hour = string.match(row, '^(%S+) (%S+)')
+    local negative = add_tally(no_tally(), tallies[i] or ZERO)
+    for place, number in ipairs(negative) do negative[place] = -number end
+    for _, period in ipairs({'H' .. hour, unpack(change.periods)}) do
+      if has_totals[period] then add_to_field(key('totals:' .. period), budget, negative, true) end
     end
   end
-  call_in_parts('HDEL', rows, removed)
-  call_in_parts('ZREM', index, removed)
 end
 
 function changes.clear_totals(change)
@@ -73,17 +60,7 @@ function changes.clear_totals(change)
 end
 
 function changes.delete_rows(change)
-  for _, day in ipairs(stored_ids('rows')) do
-    local rows, index = key('rows:' .. day), key('index:' .. day)
-    local removed = {}
-    for _, budget in ipairs(change.budgets) do
-      for _, row in ipairs(call('ZRANGEBYLEX', index, entries_of(budget))) do
-        removed[#removed + 1] = row
-      end
-    end
-    call_in_parts('HDEL', rows, removed)
-    call_in_parts('ZREM', index, removed)
-  end
+  for _, day in ipairs(stored_ids('rows')) do remove_rows(day, rows_of(change.budgets, day)) end
 end
 
 function changes.delete_marks(change)
