@@ -18,6 +18,7 @@ import redis
 from redis import exceptions
 
 from ..._values.errors import StoreUnavailableError
+from .._errors import no_answer, unavailable
 from .._threads import Workers
 from .target import MAX_CONNECTIONS, Client, Target, identity_of, make_client, passwords_of
 
@@ -77,7 +78,7 @@ class Link:
         self._connections().drop_idle()
 
     def unavailable(self, reason: str) -> StoreUnavailableError:
-        return StoreUnavailableError(f"The store {self.identity} cannot be used: {reason}.")
+        return unavailable(self.identity, reason)
 
     def _connections(self) -> "_Connections":
         # A forked child shares the parent's sockets, and may have copied a lock while it was held.
@@ -88,13 +89,13 @@ class Link:
         return self._by_process[process]
 
     def _explain(self, cause: Exception) -> StoreUnavailableError:
-        reason = str(cause).rstrip(".") or type(cause).__name__
+        reason = str(cause) or type(cause).__name__
         texts = _texts_of(cause)
         is_secret = any(password in texts for password in passwords_of(self._target))
         if _code_of(cause) == "OOM":
             reason = "it is out of memory. Raise its maxmemory"
         elif isinstance(cause, redis.TimeoutError | TimeoutError):
-            reason = f"it did not answer in {self.timeout:g} s. Check it, or raise store_timeout"
+            reason = no_answer(self.timeout)
         elif isinstance(cause, redis.sentinel.MasterNotFoundError):
             # redis-py's message shows each Sentinel's settings.
             reason, is_secret = "no Sentinel answered with its primary", True

@@ -35,6 +35,8 @@ Fields = dict[str, object]
 
 
 class ApplyRequest:
+    """`body` is the request, and `names` are those of the keys that it may touch."""
+
     def __init__(self, checks: Sequence[Check], changes: Sequence[Change]) -> None:
         self.names = [*STAGE_NAMES, "budgets"]
         self._needs_dated_keys = False
@@ -78,7 +80,7 @@ class ApplyRequest:
                 self.names.append("lapsed-order")
                 return _fields(kind="lapse", id=change.hold.id, record=encode_hold(change.hold))
             case End():
-                return _fields(kind="finish", id=change.id)
+                return _fields(kind="end_hold", id=change.id)
             case AddToTotals():
                 return self._add_to_totals(change)
             case AddToRows():
@@ -154,14 +156,12 @@ class ApplyRequest:
 
     def _mark(self, kind: str, mark: SetMark | NoOtherMark) -> Fields:
         self.names.append(f"totals:{mark.period}")
-        token = None if mark.token is None else _word(mark.token)
-        name = _word(mark.name)
+        name, token = _word(mark.name), _word(mark.token)
         return _fields(kind=kind, budget=mark.budget, period=mark.period, name=name, token=token)
 
     def _receipt(self, kind: str, receipt: AddReceipt | NoReceipt) -> Fields:
         self.names.append("receipts")
-        entry = f"{receipt.budget} {_word(receipt.id)}"
-        return _fields(kind=kind, budget=receipt.budget, entry=entry)
+        return _fields(kind=kind, budget=receipt.budget, entry=f"{receipt.budget} {receipt.id}")
 
 
 def dropping(now: int, names: Iterable[str]) -> Fields:

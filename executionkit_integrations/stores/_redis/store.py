@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 from ..._values.errors import StoreUnavailableError
 from .._changes import Change, Check, DropExpired, Stage
 from .._contract import Access, Outcome
+from .._errors import read_only
 from .._format import decode_hold, decode_label
 from .._types import Account, Balance, Grouping, Hold, Label, Row
 from .link import Link
@@ -141,7 +142,7 @@ class RedisStore:
 
     def _check_writable(self) -> None:
         if self._is_read_only:
-            raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
+            raise read_only(self.identity)
 
     def _query(self, root: str, query: str, names: Iterable[str], **arguments: object) -> Any:
         return self._run(root, READ, names, {"query": query, **arguments})

@@ -1,6 +1,6 @@
 -- The changes of stores/_changes.py that store something.
 -- Over maxmemory, Redis refuses a script whose first write adds data, and lets any other finish.
--- So each of these starts with such a write.
+-- So either all of a request's changes are made, or none is.
 local changes = {}
 
 local function keep(dated_key, keep_until)
@@ -43,7 +43,7 @@ function changes.lapse(hold)
   for _, share in ipairs(shares_in(hold.record)) do call('ZADD', LAPSED_SHARES, 0, share) end
 end
 
-function changes.finish(hold)
+function changes.end_hold(hold)
   call('SADD', ENDED, hold.id)
   if call('SCARD', ENDED) >= RECENT_IDS then
     call('UNLINK', ENDED_EARLIER)
@@ -109,7 +109,6 @@ function changes.set_mark(mark)
   local totals, field = key('totals:' .. mark.period), mark.budget .. ' claims'
   local marks = marks_of(mark.budget, mark.period)
   marks[mark.name] = mark.token
-  if not next(marks) then return call('HDEL', totals, field) end
   call('HSET', totals, field, cjson.encode(marks))
   call('ZADD', BUDGETS, 0, mark.budget)
   keep(totals, mark.keep_until)

@@ -1,4 +1,5 @@
--- The start of every script. KEYS are all the keys that it may touch, and ARGV[1] is its request.
+-- The start of every script. scripts.py joins these files, so each sees the locals of those before.
+-- KEYS are all the keys that a script may touch, and ARGV[1] is its request.
 -- A script replies with a status and a value: 'ok', 'format', 'declare' or 'lost'.
 -- Redis cannot roll back, so each script makes all its checks before its first write.
 local call = redis.call

@@ -36,6 +36,7 @@ local function look_like_ours()
   return redis.pcall('SISMEMBER', INVENTORY, 'format') == 1
 end
 
+-- Names of keys. `apply` seals those of the unsealed that exist when it ends.
 local lost, unsealed = {}, {}
 
 local format = redis.pcall('GET', FORMAT)
