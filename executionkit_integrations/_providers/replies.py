@@ -46,13 +46,27 @@ _ID_HEADER = "x-amzn-requestid"
 _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 
 _MOST_REFUSERS = 16
-# Each alternative starts with a plain letter, which lets the search skip it at once.
-_MATTERS = re.compile(
-    rb""""(?: usage(?:Metadata)?" \s*:\s* \{ | finish_?[rR]eason" \s*:\s* " | bytes" \s*:\s* "
-    | background" \s*:\s* true | eval_count" | billed_units" | fallback" | groundingMetadata"
-    | amazon-bedrock-invocationMetrics" )""",
-    re.VERBOSE,
-)
+
+# What shows in an event's JSON that it is worth parsing: a field's name, and how its value starts.
+_SIGNS = {
+    **dict.fromkeys(_USAGE, r"\{"),
+    "finish_reason": '"',
+    "bytes": '"',
+    "background": "true",
+    "eval_count": "",
+    "billed_units": "",
+    "grounding_metadata": "",
+}
+
+
+def _pattern_of(name: str, value_start: str) -> str:
+    in_snake_or_camel_case = re.sub(r"_(.)", r"(?i:_?\1)", name)
+    return rf'{in_snake_or_camel_case}"\s*:\s*{value_start}'
+
+
+# A block of the type "fallback" shows in a value, and not in a name.
+_ALTERNATIVES = [*(_pattern_of(name, start) for name, start in _SIGNS.items()), 'fallback"']
+_MATTERS = re.compile(f'"(?:{"|".join(_ALTERNATIVES)})'.encode())
 
 
 def may_matter(raw: bytes) -> bool:

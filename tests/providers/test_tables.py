@@ -227,6 +227,13 @@ def test_a_chunk_of_text_need_not_be_parsed():
     assert may_matter(json.dumps({"choices": [], "usage": {"prompt_tokens": 1}}).encode())
 
 
+@pytest.mark.parametrize("name", ["usage", "token_usage", "usage_metadata", "usageMetadata"])
+def test_an_event_is_parsed_under_any_name_for_its_usage(name):
+    event = {name: {"prompt_tokens": 7}}
+    assert read_reply(event).usage == CallUsage(7)
+    assert may_matter(json.dumps(event).encode())
+
+
 NAMES = ["usage", "prompt_tokens", "input_tokens", "iterations", "choices", "message", "type"]
 NAMES += ["output", "tool_usage", "bytes", "cost", "model", "status", "content", "meta", "object"]
 JUNK = st.recursive(
