@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from .._values.names import is_within
-from .._values.periods import ALL_TIME, KINDS, Per, Slot
+from .._values.names import is_within, root_of
+from .._values.periods import ALL_TIME, Per, Slot
 from ..stores._changes import (
     AddReceipt,
     AddToTotals,
@@ -72,9 +72,9 @@ class Books:
         hold_id: str,
         hold: Hold | None,
         charge: Charge | None,
-        watch: Sequence[Account],
+        accounts: Sequence[Account],
     ) -> list[Balance]:
-        """End a hold and book a charge. Returns the watched balances afterwards.
+        """End a hold and book a charge. Returns the accounts' balances afterwards.
 
         If the hold has lapsed, its estimate is taken back first.
 
@@ -83,7 +83,7 @@ class Books:
                 never have reached the store.
             charge: None only releases.
         """
-        readings = [Limit(budget, period, None, None) for budget, period in watch]
+        readings = [Limit(budget, period, None, None) for budget, period in accounts]
         stage: Stage = "open" if hold else "new"
         while stage != "ended":
             changes: list[Change] = [End(hold_id)]
@@ -97,9 +97,9 @@ class Books:
                 changes.append(DropExpired(charge.slot.hour))
             outcome = apply_after_lapses(self.store, root, [expected, *readings], changes)
             if outcome.failed is None:
-                return _after(changes, watch, outcome.balances)
+                return _after(changes, accounts, outcome.balances)
             stage, hold = self.store.find(root, hold_id)
-        return self.read(root, watch)
+        return self.read(root, accounts)
 
     def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
         self.store.renew(root, hold_ids, lease)
@@ -151,7 +151,7 @@ class Books:
     def budgets(self, under: str | None = None) -> Iterator[tuple[str, Label | None]]:
         """Each budget with a label, a total, an override or credits, in one subtree or in all."""
         for top in self.store.roots() if under is None else [under]:
-            root = top.partition("/")[0]
+            root = root_of(top)
             overdue = self.store.holds(root, "overdue")
             unlisted = {key for hold in overdue for key in hold.amounts if is_within(key, top)}
             stored = self.store.budgets(root, top)
@@ -184,7 +184,7 @@ class Books:
 
         Ancestors keep their totals, and open holds stay.
         """
-        period = slot.periods[KINDS.index(per)]
+        period = slot.period(per)
         clear(self.store, root, budget, period, lambda page: postings.resetting(page, slot, per))
 
     def forget(self, root: str, budget: str) -> None:

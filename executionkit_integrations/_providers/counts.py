@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from .._values.usage import CallUsage, Reply
-from .fields import amount, flatten, given_fields, text_at
+from .fields import amount, flatten, given_fields, part, text_at
 from .models import is_same_model
 from .shapes import HARMLESS, SHAPES, STANDARD_TIERS, STATED_COSTS, TIER_PREFIX, TIERS, Shape
 
@@ -20,14 +20,9 @@ _UNREADABLE = "its usage has a count that is not a whole number of tokens."
 _DO_NOT_ADD_UP = "the counts in its usage do not add up."
 
 
-def read_usage(usage: Any, tier: Any = None, searches: int = 0) -> CallUsage | None:
-    """All the counts of a usage object. None if it has no shape that we know, or makes no sense.
-
-    Args:
-        tier: The service tier, where the reply names it outside its usage.
-        searches: The web searches, where the reply counts them outside its usage.
-    """
-    return read_counts(usage, [tier], searches).total_usage
+def read_usage(usage: Any) -> CallUsage | None:
+    """All the counts of a usage object. None if it has no shape that we know, or makes no sense."""
+    return read_counts(usage).total_usage
 
 
 def read_counts(
@@ -39,6 +34,8 @@ def read_counts(
     """As `read_usage`, with the passes kept apart, and with what is in doubt.
 
     Args:
+        tiers: The service tiers, where the reply names them outside its usage.
+        searches: The web searches, where the reply counts them outside its usage.
         billed_refusers: The models whose refusal, before a fallback, is billed with no output.
     """
     fields = given_fields(usage)
@@ -69,6 +66,19 @@ def read_counts(
     if isinstance(iterations, list):
         return _with_iterations(reply, iterations, counted.service_tiers, billed_refusers)
     return reply
+
+
+def usage_kept_apart(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a provider's usage that a framework has moved beside its own counts."""
+    searches = metadata.get("num_search_queries")
+    stated = {"server_tool_use": {"web_search_requests": searches}} if searches else {}
+    cost = amount(metadata.get("cost"))
+    if cost is None:
+        return stated
+    upstream = amount(part(metadata.get("cost_details"), "upstream_inference_cost")) or 0
+    # `is_byok` is lost on the way. A cost below the provider's is only OpenRouter's fee for the
+    # use of the user's own key, so the rates apply.
+    return stated if cost < upstream else {**stated, "cost": cost}
 
 
 def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:

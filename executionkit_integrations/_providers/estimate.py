@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from .extras import Extra
 from .fields import part
 from .tokens import Tokenizer, count_tokens, tokenize
 
@@ -41,7 +40,7 @@ class Content:
         self.media: tuple[tuple[int, int], ...] = ()
         self.counted_tokens = 0  # Of text that is given as tokens.
         self.caches_for_an_hour = False
-        self.extras: list[Extra] = []
+        self.extras: list[tuple[str, Any]] = []  # The options that may ask for an `Extra`.
 
     def add(self, value: Any) -> None:
         """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""

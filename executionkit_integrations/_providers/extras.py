@@ -1,7 +1,7 @@
 """Options that add a part to the bill which a framework's summary of the usage leaves out."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,11 @@ class Extra:
     value: str
     shown_by: str = ""
 
+    def is_asked_by(self, option: str, given: Any) -> bool:
+        if option != self.option:
+            return False
+        return any(re.search(self.value, str(value)) for value in values_at(given, self.path))
+
 
 EXTRAS = (
     Extra("compaction", "context_management", "edits.type", "^compact"),
@@ -40,22 +45,15 @@ EXTRAS = (
 OPTIONS_WITH_EXTRAS = frozenset(extra.option for extra in EXTRAS)
 
 
-def extras_in(option: str, given: Any) -> list[Extra]:
-    """Those that one option of a request asks for."""
-    return [
-        extra
-        for extra in EXTRAS
-        if extra.option == option
-        and any(re.search(extra.value, str(value)) for value in values_at(given, extra.path))
-    ]
-
-
-def lost_extra(extras: Iterable[Extra], reply: Reply) -> str:
-    """A doubt if the reply's counts may leave out one of these; "" if not."""
-    for extra in extras if reply.is_summary else ():
-        if not getattr(reply.usage, extra.shown_by, None):
-            return (
-                f"its request asks for {extra.name}, and the framework does not pass on what that "
-                'cost. The handler reads it from the HTTP reply unless watch="off".'
-            )
+def lost_extra(options: Sequence[tuple[str, Any]], reply: Reply) -> str:
+    """A doubt if the reply's counts may leave out what one of these options asks for; else ""."""
+    if not reply.is_summary:
+        return ""
+    for option, given in options:
+        for extra in EXTRAS:
+            if extra.is_asked_by(option, given) and not getattr(reply.usage, extra.shown_by, None):
+                return (
+                    f"its request asks for {extra.name}, and the framework does not pass on what "
+                    'that cost. The handler reads it from the HTTP reply unless watch="off".'
+                )
     return ""

@@ -113,8 +113,10 @@ def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     if prefix.count(".") > _DEEPEST:
         return flat
-    for name, value in given_fields(source).items():
-        path = prefix + name
+    for name, value in fields_of(source).items():
+        if value is None:
+            continue
+        path = prefix + snake_case(name)
         if isinstance(value, Enum):
             flat[path] = value.value
         elif isinstance(value, _SCALARS):

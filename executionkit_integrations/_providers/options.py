@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .estimate import Content
-from .extras import OPTIONS_WITH_EXTRAS, extras_in
+from .extras import OPTIONS_WITH_EXTRAS
 from .fields import amount, fields_of, part, snake_case, text_at
 
 LIMITS = (
@@ -23,7 +23,7 @@ NESTED = frozenset(
     }
 )
 _CHOICES = ("n", "best_of", "candidate_count", "num_generations", "num_return_sequences")
-_MODELS = ("model", "model_name", "model_id", "repo_id", "azure_deployment")
+MODELS = ("model", "model_name", "model_id", "repo_id", "azure_deployment")
 _LOWEST_ON_THE_RESPONSES_API = 16
 
 # Lists of messages. Each message costs a few tokens beyond its text.
@@ -47,7 +47,7 @@ _SETTINGS = frozenset(
     {
         *LIMITS,
         *_CHOICES,
-        *_MODELS,
+        *MODELS,
         *("stream", "stream_options", "stop", "stop_sequences", "logit_bias", "include"),
         *("user", "metadata", "request_metadata", "labels", "safety_identifier", "store"),
         *("service_tier", "performance_config", "prompt_cache_key", "prompt_cache_retention"),
@@ -81,13 +81,8 @@ def lowest_limit(options: Any, responses_api: bool = False) -> int:
     return max(budget + 1, _LOWEST_ON_THE_RESPONSES_API if responses_api else 1)
 
 
-def is_background(options: Any) -> bool:
-    """Whether the request only starts a job, whose usage its reply will not have."""
-    return any(name == "background" and value is True for name, value in _options_in(options))
-
-
 def model_name(options: Any) -> str:
-    return text_at(options, *_MODELS)
+    return text_at(options, *MODELS)
 
 
 def with_limit(options: Mapping[str, Any], limit: int) -> dict[str, Any]:
@@ -121,8 +116,9 @@ def add_prompt_options(content: Content, options: Any) -> None:
     A framework's options also hold clients, keys and addresses, which are never sent as input.
     """
     content.note_caching(options)
-    note_extras(content, options)
     for name, value in _options_in(options):
+        if name in OPTIONS_WITH_EXTRAS:
+            content.extras.append((name, value))
         if name in _SCHEMAS and value:
             _add_schema(content, value)
         elif name in _CONTENT:
@@ -133,7 +129,7 @@ def note_extras(content: Content, options: Any) -> None:
     """Note what these options, or a model's fields, add to the bill beside plain tokens."""
     for name, value in _options_in(options):
         if name in OPTIONS_WITH_EXTRAS:
-            content.extras += extras_in(name, value)
+            content.extras.append((name, value))
 
 
 def _add_messages(content: Content, messages: list[Any]) -> None:

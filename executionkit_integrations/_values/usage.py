@@ -110,8 +110,13 @@ class Reply:
 
 def is_passed_on(usage: CallUsage | None, inner: Iterable[CallUsage | None]) -> bool:
     """Whether a wrapping model's usage is only that of a call that it made, or their sum."""
-    counts = [each[:2] for each in inner if each]
-    return usage is None or usage[:2] in (*counts, tuple(map(sum, zip(*counts, strict=True))))
+    if usage is None:
+        return True
+    calls = [(each.input_tokens, each.output_tokens) for each in inner if each]
+    if not calls:
+        return False
+    total = (sum(inputs for inputs, _ in calls), sum(outputs for _, outputs in calls))
+    return (usage.input_tokens, usage.output_tokens) in (*calls, total)
 
 
 class Tally(NamedTuple):
@@ -131,10 +136,18 @@ class Tally(NamedTuple):
 
     @property
     def usage(self) -> Usage:
-        return Usage(*self[2:9])
+        return Usage(
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            cache_read_tokens=self.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens,
+            embedding_tokens=self.embedding_tokens,
+            llm_calls=self.llm_calls,
+        )
 
     def plus(self, other: "Tally") -> "Tally":
-        return Tally(*map(add, self, other))
+        return self._make(map(add, self, other))
 
     def minus(self, other: "Tally") -> "Tally":
-        return Tally(*map(sub, self, other))
+        return self._make(map(sub, self, other))

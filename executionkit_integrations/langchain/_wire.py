@@ -27,11 +27,18 @@ def _sending_run(manager: Any) -> Run | None:
     on_stack = _run_ids.find(manager.run_id, manager) if manager else None
     # A stream may send from a task or a thread of its own, whose stack does not show the run.
     # Between a run's start and its first chunk, no other code runs in the run's context.
-    started = filter(None, map(_run_ids.open_runs.get, reversed(_runs._STARTED.get())))
-    newest = next((run for run in started if run.call.is_reader_away is None), None)
+    newest = _newest_before_its_first_chunk()
     if newest and (on_stack is None or (newest.outer is on_stack and newest.prompts is None)):
         return newest
     return on_stack
+
+
+def _newest_before_its_first_chunk() -> Run | None:
+    for key in reversed(_runs.STARTED.get()):
+        run = _run_ids.open_runs.get(key)
+        if run and run.call.is_reader_away is None:
+            return run
+    return None
 
 
 def _origin_of_run(run: Run) -> Origin:
@@ -61,6 +68,8 @@ def _note_watched(run: Run) -> None:
 
 
 def _origin_of_stray(manager: Any) -> Origin | None:
+    if manager is None and not _scope.is_in_a_block_or_step():
+        return None
     scope = _scope.here(manager=manager)
     if all(meter.watch == "off" for meter in scope.templates):
         return None

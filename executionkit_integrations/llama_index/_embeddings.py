@@ -201,7 +201,7 @@ async def _asend(
         job = sending.job or Job()
         with _part_of(job, sending):
             if job.refusal is None:
-                _runs.watch_loop(sending.call)
+                _runs.note_loop(sending.call)
                 await sending.call.astart()
             if job.refusal is None:
                 with sending.under_way():

@@ -60,7 +60,7 @@ def _acounted(streams: bool, send: Function) -> Function:
             call = _new_call(kwargs, streams)
             if call is None:
                 return await send(*args, **kwargs)
-            _runs.watch_loop(call)
+            _runs.note_loop(call)
             await call.astart()
             with _settling_errors(call):
                 with owning(call):

@@ -1,6 +1,6 @@
 """What the code at this point is part of: the handlers that cover it, and the open runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from . import _spans
@@ -20,7 +20,8 @@ def surroundings(
     for maker in _spans.makers.around_here():
         scope = scope.inside(Scope(maker.block, (), ""))
         scope = replace(scope, step=maker.step or scope.step)
-    outer = next(_open_runs_around(), None)
+    around = _open_runs_around()
+    outer = around[0] if around else None
     if event and span and not (outer or span.parent):
         outer = next((run for run in runs_that_may_use_a_thread(model, event) if run.call), None)
     if outer:
@@ -34,9 +35,15 @@ def owner() -> Run | None:
     in_span = runs_by_span.get(_spans.current_id())
     without_span = open_runs.get(LAST_WITHOUT_SPAN.get())
     runs = [run for run in (in_span, *_open_runs_around(), without_span) if run]
-    return next((run for run in runs if run.call), runs[0] if runs else None)
+    for run in runs:
+        if run.call:
+            return run
+    return runs[0] if runs else None
 
 
-def _open_runs_around() -> Iterator[Run]:
-    works = (span.work for span in _spans.around_here())
-    return (work for work in works if isinstance(work, Run) and work.is_open)
+def _open_runs_around() -> list[Run]:
+    runs = []
+    for span in _spans.around_here():
+        if isinstance(span.work, Run) and span.work.is_open:
+            runs.append(span.work)
+    return runs

@@ -2,7 +2,7 @@
 
 from .._wire import Origin, add_finder, install
 from . import _refusals, _spans
-from ._scope import Scope, callbacks_of
+from ._scope import BLOCK, Scope, callbacks_of
 from ._surroundings import owner, surroundings
 
 __all__ = ["install"]
@@ -33,7 +33,9 @@ def _find_origin() -> Origin | None:
 
 def _scope_of_stray_request() -> Scope | None:
     """A reranker or an engine may have one of our handlers in its own callback manager."""
-    spans = list(_spans.around_here())
+    spans = _spans.around_here()
+    if not spans and BLOCK.get() is None:
+        return None
     model = next((span.model for span in spans if span.model is not None), None)
     handlers = [each for span in spans for each in callbacks_of(span.instance or span.model)]
     scope, _ = surroundings(model, handlers)

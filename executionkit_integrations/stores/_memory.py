@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, assert_never
 
 from .._values import periods
-from .._values.names import is_within
+from .._values.names import is_within, root_of
 from .._values.usage import Tally
 from ._changes import (
     AddReceipt,
@@ -193,7 +193,7 @@ class MemoryStore:
         return ((key, self._labels.get(key)) for key in keys)
 
     def roots(self) -> list[str]:
-        return list({key.partition("/")[0] for key in list(self._budgets)})
+        return list({root_of(key) for key in list(self._budgets)})
 
     def close(self) -> None:
         pass
@@ -257,11 +257,9 @@ class MemoryStore:
                 draft.edits(self._overrides)[change.budget] = change.cap
             case SetOverride():
                 draft.remove(self._overrides, change.budget)
-            case SetMark() if change.token is not None:
+            case SetMark():
                 marks = draft.edits(self._budget(change.budget).marks)
                 marks[change.period, change.name] = _Mark(change.keep_until, change.token)
-            case SetMark():
-                draft.remove(self._budget(change.budget).marks, (change.period, change.name))
             case AddReceipt():
                 draft.edits(self._budget(change.budget).receipts)[change.id] = None
             case TakeOutRows():

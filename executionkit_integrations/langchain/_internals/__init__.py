@@ -25,4 +25,7 @@ wire: which run sends a request
     Reads the `run_manager` of the frames around it. Otherwise the newest run is taken.
 checks: what nothing else would show
     Tries whether an error in a callback stops a run, and whether a block reaches runs.
+
+Two modules outside this folder use only the public fields of LangChain's objects: `_limits` reads
+a model's and makes copies of it, and `_reply.note_cost` adds to a reply's `response_metadata`.
 """

@@ -186,7 +186,10 @@ def _is_running_a_model(frame: FrameType) -> bool:
 
 def _managers_in(frame: FrameType) -> list[Any]:
     """The callback managers among a frame's variables, alone or in lists."""
-    items = []
+    managers = []
     for value in frame.f_locals.values():
-        items += value if type(value) is list else [value]
-    return [item for item in items if issubclass(type(item), MANAGERS)]
+        if type(value) is list:
+            managers += [item for item in value if issubclass(type(item), MANAGERS)]
+        elif issubclass(type(value), MANAGERS):
+            managers.append(value)
+    return managers

@@ -26,7 +26,8 @@ def sender() -> Sender:
     is_callback = False
     for frame in stack(None):
         code = frame.f_code
-        is_callback |= code.co_name in _DISPATCHERS or manager_in(frame) is not None
+        if code.co_name in _DISPATCHERS or (code.co_name.startswith("on_") and manager_in(frame)):
+            is_callback = True
         if "run_manager" in code.co_varnames or "run_manager" in code.co_cellvars:
             manager = frame.f_locals.get("run_manager")
             if hasattr(manager, "run_id"):
