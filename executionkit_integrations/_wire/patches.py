@@ -1,10 +1,16 @@
-"""Every patch of an HTTP library, and its undo."""
+"""Every patch of an HTTP library's classes, and its undo.
+
+A watched response whose body is still to be read is patched too, for its own life alone:
+
+- httpx: `iter_bytes`, `iter_raw` and `close`, or their async forms.
+- botocore: `raw`.
+- aiohttp: `content`.
+"""
 
 import functools
-import importlib
 import inspect
+import sys
 import threading
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -12,8 +18,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._meter.meter import wrap_installers
-from .._values.errors import CostWarning
+from .._values.warn import WarnOnce
 from . import messages
+from .imports import ImportHook, is_being_imported
 from .libraries import aiohttp, botocore, httpx
 
 _Method = Callable[..., Any]
@@ -39,37 +46,68 @@ _PATCHES = (
 )
 
 _lock = threading.Lock()
+_warn = WarnOnce()
 _originals: WeakKeyDictionary[_Method, _Method] = WeakKeyDictionary()  # By our wrap of each.
 
 
 def install() -> None:
-    """Wrap each library that is installed. A repeat puts back a wrap that was taken off.
+    """Wrap each library that is imported, now or later. A repeat puts back a wrap that is gone.
 
     That happens when a package that patched a method before us restores it. If another's wrap
     hides ours, we wrap again, and the inner one then does nothing.
     """
-    for patch, module, owner in _installed():
-        if _needs_wrap(vars(owner)[patch.method]):
-            with _lock:
-                _wrap(patch, module, owner)
+    if _import_hook not in sys.meta_path:
+        with _lock:
+            if _import_hook not in sys.meta_path:
+                sys.meta_path.insert(0, _import_hook)
+    for patch in _PATCHES:
+        module = sys.modules.get(patch.module)
+        if module and not is_being_imported(module):
+            _apply(patch, module)
 
 
 def uninstall() -> None:
     """Take off each wrap, unless somebody else's is on top of it."""
     with _lock:
-        for patch, _, owner in _installed():
-            method = vars(owner)[patch.method]
-            if _is_ours(method):
+        if _import_hook in sys.meta_path:
+            sys.meta_path.remove(_import_hook)
+        for patch in _PATCHES:
+            owner = getattr(sys.modules.get(patch.module), patch.owner, None)
+            method = vars(owner).get(patch.method) if owner else None
+            if method and _is_ours(method):
                 setattr(owner, patch.method, _originals.pop(method))
 
 
+def _on_import(name: str) -> None:
+    for patch in _PATCHES:
+        if patch.module == name and name in sys.modules:
+            _apply(patch, sys.modules[name])
+
+
+def _apply(patch: _Patch, module: ModuleType) -> None:
+    try:
+        owner = getattr(module, patch.owner)
+        # A test may have put a mock in the class's place.
+        if isinstance(owner, type) and _needs_wrap(_method_of(owner, patch.method)):
+            with _lock:
+                _wrap(patch, module, owner)
+    except Exception as error:
+        _warn(messages.not_patched(patch.module, error))
+
+
 def _wrap(patch: _Patch, module: ModuleType, owner: type) -> None:
-    method = vars(owner)[patch.method]
-    if _needs_wrap(method):
+    method = _method_of(owner, patch.method)
+    if _needs_wrap(method):  # Another thread may have come first.
         original = getattr(owner, patch.method)
         wrapped = functools.wraps(original)(patch.wrap(module, original))
         _originals[wrapped] = method
         setattr(owner, patch.method, wrapped)
+
+
+def _method_of(owner: type, name: str) -> _Method:
+    """As it is stored, not as another package's descriptor would present it."""
+    method: _Method = vars(owner).get(name) or inspect.getattr_static(owner, name)
+    return method
 
 
 def _needs_wrap(method: _Method) -> bool:
@@ -83,21 +121,5 @@ def _is_ours(method: _Method) -> bool:
     return type(method) is FunctionType and method in _originals
 
 
-@functools.cache
-def _installed() -> list[tuple[_Patch, ModuleType, type]]:
-    found = []
-    for patch in _PATCHES:
-        try:
-            module = importlib.import_module(patch.module)
-            owner = getattr(module, patch.owner)
-            vars(owner)[patch.method]
-        except ModuleNotFoundError:
-            continue
-        except Exception as error:
-            warnings.warn(messages.not_patched(patch.module, error), CostWarning, stacklevel=2)
-        else:
-            found.append((patch, module, owner))
-    return found
-
-
+_import_hook = ImportHook({patch.module for patch in _PATCHES}, _on_import)
 wrap_installers.append(install)

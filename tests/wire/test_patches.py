@@ -161,3 +161,30 @@ async def test_a_refusal_is_taken_out_of_aiobotocores_error(provider):
         handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
         with pytest.raises(BudgetExceededError), handler:
             await wrapped(session, f"{provider}/model/claude/converse")
+
+
+def test_a_library_is_wrapped_when_the_program_imports_it_and_not_before():
+    program = """
+import sys
+from executionkit_integrations import BudgetExceededError
+from executionkit_integrations.langchain import LangChainCostHandler
+
+before = set(sys.modules)
+with LangChainCostHandler(input_rate=1e-6, output_rate=1e-6, watch="all", max_cost=0) as handler:
+    assert not {"aiohttp", "botocore", "httpx"} & (set(sys.modules) - before)
+    import aiohttp, botocore.httpsession, httpx
+
+    assert type(httpx.__loader__) is type(httpx.__spec__.loader) is type(aiohttp.__loader__)
+    for method in (aiohttp.ClientSession.post, botocore.httpsession.URLLib3Session.send):
+        assert method.__wrapped__
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: sys.exit("It was sent.")))
+    client.post("http://provider.test/v1/chat/completions", json={"model": "a", "messages": []})
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "BudgetExceededError" in ran.stderr.splitlines()[-1]
+
+
+def test_a_tests_mock_of_a_whole_class_is_left_alone():
+    with cost_warnings() as warned, mock.patch("httpx.Client"):
+        LangChainCostHandler(**RATES)
+    assert warned == []

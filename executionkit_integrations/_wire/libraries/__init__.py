@@ -1,1 +1,1 @@
-"""The wrap of each HTTP library. None imports its library: `patches` does, if it is installed."""
+"""The wrap of each HTTP library. None imports its library."""
