@@ -1,18 +1,16 @@
 """Splits a reply's body into its JSON documents as it passes, in bounded memory."""
 
 import base64
-import json
 import re
 import struct
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
-MOST_BYTES = 2 * 1024 * 1024
+from .buffer import MOST_BYTES, STRING, Buffer, parse
+
 END_OF_STREAM = b"[DONE]"
 
-_TAIL_BYTES = 4096
-_FIELD = re.compile(rb',(?=\s*"\w+"\s*:)')
-_STRING_OR_BRACE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[{}]', re.DOTALL)
+_STRING_OR_BRACE = re.compile(STRING + rb"|[{}]", re.DOTALL)
 _AWS_PRELUDE = struct.Struct(">III")  # The message's size, its headers' size, and a checksum.
 _AWS_CHECKSUM_BYTES = 4
 _AWS_EVENT_TYPE = b"\x0b:event-type\x07"  # The header's name, between its length and its type.
@@ -20,8 +18,6 @@ _AWS_EVENT_TYPE = b"\x0b:event-type\x07"  # The header's name, between its lengt
 
 class Framing(Protocol):
     """Both methods raise ValueError if the body is too large or not of this framing."""
-
-    is_stream: bool
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         """The documents that this chunk completes."""
@@ -41,62 +37,41 @@ def framing_for(content_type: str, first_chunk: bytes, has_vectors: bool) -> Fra
     start = first_chunk.lstrip()[:1]
     if start not in (b"{", b"[", b""):
         raise ValueError("The body is not JSON.")
-    if has_vectors:
-        return LastFields()
-    return ArrayItems() if start == b"[" else Document()
+    return ArrayItems() if start == b"[" and not has_vectors else Document(has_vectors)
 
 
 class Document:
-    is_stream = False
-
-    def __init__(self) -> None:
-        self._body = bytearray()
+    def __init__(self, has_vectors: bool) -> None:
+        self._has_vectors = has_vectors
+        self._body = Buffer()
+        self._only_chunk: bytes | None = None
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        _check_size(len(self._body) + len(chunk))
-        self._body += chunk
+        self._only_chunk = None if self._body else chunk
+        self._body.add(chunk)
         return iter(())
 
     def finish(self) -> Iterator[bytes]:
-        yield bytes(self._body)
+        if self._has_vectors:
+            self._body.shorten()  # Vectors are slow to parse.
+        yield self._body.take()
 
-
-class LastFields:
-    """The fields that follow the vectors of an embeddings reply, which are slow to parse."""
-
-    is_stream = False
-
-    def __init__(self) -> None:
-        self._tail = b""
-        self._size = 0
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._size += len(chunk)
-        self._tail = (self._tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-        return iter(())
-
-    def finish(self) -> Iterator[bytes]:
-        if self._size <= _TAIL_BYTES:
-            yield self._tail
-            return
-        # What follows a comma is a whole object only if the comma is at the top level.
-        candidates = (b"{" + self._tail[comma.end() :] for comma in _FIELD.finditer(self._tail))
-        yield next(filter(_is_json, candidates), b"{}")
+    def in_full(self, document: Any) -> Any:
+        """The parsed document with nothing dropped from it, or None if that is gone."""
+        if not self._body.is_shortened:
+            return document
+        return parse(self._only_chunk) if self._only_chunk else None
 
 
 class Lines:
-    is_stream = True
-
     def __init__(self) -> None:
-        self._line = bytearray()
+        self._line = Buffer()
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         *whole, rest = chunk.split(b"\n")
         if whole and self._line:
-            whole[0] = bytes(self._line) + whole[0]
-            self._line.clear()
-        _check_size(len(self._line) + len(rest))
-        self._line += rest
+            whole[0] = self._line.take() + whole[0]
+        self._line.add(rest)
         return self._documents(whole)
 
     def finish(self) -> Iterator[bytes]:
@@ -109,7 +84,7 @@ class Lines:
 class ServerSentEvents(Lines):
     def __init__(self) -> None:
         super().__init__()
-        self._data = bytearray()
+        self._data = Buffer()
 
     def is_whole_events(self, chunk: bytes) -> bool:
         """Whether the chunk neither goes on with an event nor leaves one open."""
@@ -118,11 +93,9 @@ class ServerSentEvents(Lines):
     def _documents(self, lines: list[bytes]) -> Iterator[bytes]:
         for line in lines:
             if line.startswith(b"data:"):
-                _check_size(len(self._data) + len(line))
-                self._data += line.removeprefix(b"data:")
+                self._data.add(line.removeprefix(b"data:"))
             elif line in (b"", b"\r"):
-                data = bytes(self._data.strip())
-                self._data.clear()
+                data = self._data.take().strip()
                 if data:
                     yield data
 
@@ -130,70 +103,63 @@ class ServerSentEvents(Lines):
 class ArrayItems:
     """The objects of one JSON array, which is how Gemini streams without `alt=sse`."""
 
-    is_stream = True
-
     def __init__(self) -> None:
-        self._unread = bytearray()
-        self._scanned = 0
+        self._item = Buffer()  # The open item, up to its last brace.
+        self._rest = Buffer()
         self._depth = 0
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._unread += chunk
-        if b"}" in chunk:
-            yield from self._whole_items()
-        _check_size(len(self._unread))
+        self._rest.add(chunk)
+        if b"}" not in chunk:
+            return
+        text, taken = self._rest.take(), 0
+        for token in _STRING_OR_BRACE.finditer(text):
+            if token["end"] is not None:
+                continue  # A string may go on in the next chunk, so it is scanned again.
+            self._item.add(text[taken : token.end()])
+            taken = token.end()
+            self._depth += 1 if token[0] == b"{" else -1
+            if self._depth == 0:
+                yield self._item.take().lstrip(b"[, \r\n\t")
+        self._rest.add(text[taken:])
 
     def finish(self) -> Iterator[bytes]:
-        if self._unread.strip(b"[ \r\n\t") != b"]":
+        if self._item or self._rest.take().strip(b"[ \r\n\t") != b"]":
             raise ValueError("The array is cut.")
         return iter(())
-
-    def _whole_items(self) -> Iterator[bytes]:
-        text, taken = bytes(self._unread), 0
-        for token in _STRING_OR_BRACE.finditer(text, self._scanned):
-            if token[0] == b"{":
-                self._depth += 1
-            elif token[0] == b"}":
-                self._depth -= 1
-                if self._depth == 0:
-                    yield text[taken : token.end()].lstrip(b"[, \r\n\t")
-                    taken = token.end()
-            else:
-                continue  # A string may go on in the next chunk, so it is scanned again.
-            self._scanned = token.end()
-        del self._unread[:taken]
-        self._scanned -= taken
 
 
 class AwsEvents:
     """Bedrock's binary messages, each as `{event type: payload}`, or as the model's own event."""
 
-    is_stream = True
-
     def __init__(self) -> None:
         self._unread = bytearray()
+        self._bytes_to_skip = 0
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._unread += chunk
+        self._unread += chunk[self._bytes_to_skip :]
+        self._bytes_to_skip = max(0, self._bytes_to_skip - len(chunk))
         while len(self._unread) >= _AWS_PRELUDE.size:
             size, headers_size, _ = _AWS_PRELUDE.unpack_from(self._unread)
-            _check_size(size)
             payload_start = _AWS_PRELUDE.size + headers_size
             if size < payload_start + _AWS_CHECKSUM_BYTES:
                 raise ValueError("This is not an event stream.")
             if len(self._unread) < size:
+                if size > MOST_BYTES:  # It holds media. The counts come in a later message.
+                    self._bytes_to_skip = size - len(self._unread)
+                    self._unread.clear()
                 return
             headers = bytes(self._unread[_AWS_PRELUDE.size : payload_start])
             payload = bytes(self._unread[payload_start : size - _AWS_CHECKSUM_BYTES])
             del self._unread[:size]
             event_type = _aws_event_type(headers)
             if event_type == b"chunk":
-                yield base64.b64decode(json.loads(payload)["bytes"])
+                yield base64.b64decode(parse(payload)["bytes"])
             elif event_type and payload:
                 yield b'{"%s":%s}' % (event_type, payload)
 
     def finish(self) -> Iterator[bytes]:
-        if self._unread:
+        if self._unread or self._bytes_to_skip:
             raise ValueError("The last message is cut.")
         return iter(())
 
@@ -203,16 +169,3 @@ def _aws_event_type(headers: bytes) -> bytes:
     _, _, value = headers.partition(_AWS_EVENT_TYPE)
     length = int.from_bytes(value[:2])
     return value[2 : 2 + length]
-
-
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise ValueError("The document is too large.")
-
-
-def _is_json(text: bytes) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True

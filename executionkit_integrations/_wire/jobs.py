@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from .._meter import jobs
 from .._providers.replies import read_reply
+from .faults import FaultsAsWarnings
 
 
 def is_about_a_job(path: str) -> bool:
@@ -14,5 +15,5 @@ def is_about_a_job(path: str) -> bool:
 
 def correct_job(body: bytes | None) -> None:
     """This may wait for a store. If the body cannot be read, the estimate stands."""
-    with suppress(ValueError):
+    with FaultsAsWarnings(), suppress(ValueError):
         jobs.correct(read_reply(json.loads(body or b"")))

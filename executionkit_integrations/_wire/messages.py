@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from .._meter.meter import Meter
 
-NO_LAST_COUNTS = "its stream ended before the provider gave its last counts."
+NO_LAST_COUNTS = "its stream ended before its last count of usage."
 
 NOT_COUNTED = (
     "A request to a model's API was sent but not counted or capped, as it is not one of this "
@@ -25,6 +25,13 @@ def unreadable(model: str) -> str:
     return (
         f"The watcher could not read a reply from {model!r}: it was cut, too large, or not what "
         "its content type says. The framework's figures count for it, or else an estimate."
+    )
+
+
+def unreadable_request(api: str) -> str:
+    return (
+        f"The watcher could not read a request to {api}, as its body is streamed or has an unknown "
+        "compression. Only the framework's figures count for it, so a retry may be missed."
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from weakref import ref
 
 from .._meter.call import Call
 from .._meter.meter import Meter
@@ -15,7 +16,7 @@ class Origin:
     """What one framework knows of the code that is sending a request.
 
     Attributes:
-        meters: Those that cover the code, outermost first.
+        meters: The meters that cover the code, outermost first.
         call: The open call that the code is part of, if any.
         step: The step under which to report a request that is not that call's.
         tags: Its tags, likewise.
@@ -39,7 +40,8 @@ class Origin:
 
 
 _finders: list[Callable[[], Origin | None]] = []
-_OWNERS: ContextVar[tuple[Call, ...]] = ContextVar("executionkit_request_owners", default=())
+# Weak, as a pooled connection keeps a copy of the context, and a call holds its prompt.
+_OWNERS: ContextVar[tuple[ref[Call], ...]] = ContextVar("executionkit_request_owners", default=())
 
 
 def add_finder(find_origin: Callable[[], Origin | None]) -> None:
@@ -50,7 +52,7 @@ def add_finder(find_origin: Callable[[], Origin | None]) -> None:
 @contextmanager
 def owning(call: Call) -> Iterator[None]:
     """The requests that are sent in this block are the call's. Do not yield inside it."""
-    token = _OWNERS.set((call, *_OWNERS.get()))
+    token = _OWNERS.set((ref(call), *_OWNERS.get()))
     try:
         yield
     finally:
@@ -58,7 +60,8 @@ def owning(call: Call) -> Iterator[None]:
 
 
 def origins_here() -> list[Origin]:
-    """Those nearest to the request come first."""
-    origins = [Origin(call.meters, call, call.request.step) for call in _OWNERS.get()]
+    """The origin that is nearest to the request comes first."""
+    calls = filter(None, (owner() for owner in _OWNERS.get()))
+    origins = [Origin(call.meters, call, call.request.step) for call in calls]
     origins += filter(None, (find_origin() for find_origin in _finders))
     return sorted(origins, key=lambda origin: origin.is_wrapper)

@@ -24,6 +24,7 @@ DELTA = json.dumps({"choices": [{"index": 0, "delta": MESSAGE}], "usage": None})
 LAST = json.dumps({"choices": [], "usage": USAGE}).encode()
 EVENTS = b": ping\n\ndata: %s\n\ndata: %s\n\ndata: [DONE]\n\n" % (DELTA, LAST)
 MEGABYTE = 2**20
+HUGE = WHOLE.replace(b'"usage"', b'"labels": [%s""], "usage"' % (b'"%s", ' % (b"x" * 96) * 30_000))
 
 
 def aws_message(event_type, payload):
@@ -162,7 +163,7 @@ def test_a_huge_embeddings_reply_is_exact():
 
 @pytest.mark.parametrize(
     ("body", "content_type"),
-    [(WHOLE.replace(b"Braces", b"x" * 3 * MEGABYTE), JSON), (EVENTS, JSON), (EVENTS, "text/plain")],
+    [(HUGE, JSON), (EVENTS, JSON), (EVENTS, "text/plain")],
     ids=["huge", "stream called JSON", "stream called text"],
 )
 def test_the_frameworks_figures_count_for_an_unreadable_reply(provider, body, content_type):

@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..._values.errors import BudgetError
-from ..exchange import Exchange
+from ..exchange import Answer, Exchange
 from ..outgoing import Post, exchange_for
 
 
@@ -16,14 +17,12 @@ def wrap_send(_: ModuleType, send: Callable[..., Any]) -> Callable[..., Any]:
         exchange = _exchange_for(request)
         if exchange is None:
             return send(session, request)
-        exchange.start()
-        with exchange.sending():
-            response = send(session, request)
-        body = None if request.stream_output else response.content
-        exchange.answered(response.status_code, response.headers, body)
-        if body is not None:
-            exchange.finish()
-        elif exchange.is_open:
+        with exchange:
+            exchange.start()
+            with exchange.sending():
+                response = send(session, request)
+            exchange.answered(response, partial(_answer_of, request))
+        if exchange.is_open:
             response.raw = _WatchedBody(response.raw, exchange)
         return response
 
@@ -55,6 +54,11 @@ def _exchange_for(request: Any) -> Exchange | None:
     return exchange_for(Post(url.hostname or "", url.path, request.headers, request.body or b""))
 
 
+def _answer_of(request: Any, response: Any) -> Answer:
+    body = None if request.stream_output else response.content
+    return response.status_code, response.headers, body
+
+
 class _WatchedBody:
     """Stands in for urllib3's response. Event streams call `stream`, and other bodies `read`."""
 
@@ -64,14 +68,20 @@ class _WatchedBody:
         weakref.finalize(self, exchange.closed)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        yield from self._exchange.follow(self._body.stream(*args, **kwargs))
+        yield from self._exchange.follow(self._body.stream(*args, **kwargs), hang_up=self.close)
 
-    def read(self, amt: int | None = None, **kwargs: Any) -> bytes:
-        with self._exchange.reading():
-            chunk: bytes = self._body.read(amt, **kwargs)
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._exchange.follow(self._body, hang_up=self.close)
+
+    def readlines(self) -> list[bytes]:
+        return list(self)
+
+    def read(self, amt: int | None = None, *args: Any, **kwargs: Any) -> bytes:
+        with self._exchange:
+            chunk: bytes = self._body.read(amt, *args, **kwargs)
             self._exchange.feed(chunk)
-        if amt is None or self._body.isclosed():
-            self._exchange.finish()
+            if amt is None or self._body.isclosed():
+                self._exchange.finish()
         return chunk
 
     def readinto(self, buffer: Any) -> int:
