@@ -64,7 +64,6 @@ class Calendar:
 
 
 def wall_clock() -> float:
-    """The one clock that periods follow, so that a test can set it."""
     return time.time()
 
 

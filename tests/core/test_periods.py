@@ -3,17 +3,15 @@ from datetime import datetime
 
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CallUsage, CostTracker
-from executionkit_integrations._values import periods as _periods
-from executionkit_integrations._values.usage import Reply
-from tests.core.calls import metered, spend, started
+from executionkit_integrations import BudgetExceededError, CostTracker
+from tests.reports.calls import handler_for, running_call, spend
 
 
 @pytest.fixture
 def set_clock(monkeypatch):
     def set_to(moment):
         seconds = datetime.fromisoformat(moment).timestamp()
-        monkeypatch.setattr(_periods, "wall_clock", lambda: seconds)
+        monkeypatch.setattr("time.time", lambda: seconds)
 
     return set_to
 
@@ -32,31 +30,31 @@ def set_clock(monkeypatch):
     ],
 )  # fmt: skip
 def test_a_period_runs_from_its_first_minute_to_its_last(
-    store_url, set_clock, per, zone, first, last, turns
+    provider, store_url, set_clock, per, zone, first, last, turns
 ):
     tracker = CostTracker(max_cost=0.2, per=per, timezone=zone, store=store_url)
-    handler = metered(tracker, stop="next_call")
+    handler = handler_for(tracker, stop="next_call")
     for moment in (first, last):
         set_clock(moment)
-        spend(handler)
+        spend(provider, handler)
     with pytest.raises(BudgetExceededError, match="It renews at") as caught:
-        started(handler)
+        spend(provider, handler)
     assert caught.value.resets_at.timestamp() == datetime.fromisoformat(turns).timestamp()
 
     set_clock(turns)
-    spend(handler)
+    spend(provider, handler)
     assert tracker.total_cost == 0.1
     assert sum(row["calls"] for row in tracker.report(since="2026-01-01").to_dicts()) == 3
 
 
-def test_a_call_belongs_to_the_period_in_which_it_started(store_url, set_clock):
+def test_a_call_belongs_to_the_period_in_which_it_started(provider, store_url, set_clock):
     company = CostTracker(per="month", store=store_url)
     user = company.child("ann", max_cost=0.1, per="day")
     set_clock("2027-05-10T23:59Z")
-    call = started(metered(user))
-    set_clock("2027-05-11T00:01Z")
-    assert (user.reserved, company.reserved) == (0, 0.1)
-    assert call.end(Reply(CallUsage(10, 100))) is None
+    # The block would raise at its end if the call's cost counted against the new day's cap.
+    with running_call(provider, user):
+        set_clock("2027-05-11T00:01Z")
+        assert (user.reserved, company.reserved) == (0, 0.1)
     assert (user.total_cost, company.total_cost, company.reserved) == (0, 0.1, 0)
 
 

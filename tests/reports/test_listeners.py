@@ -4,19 +4,19 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from decimal import Decimal
 
+import openai
 import pytest
 
 from executionkit_integrations import (
     BudgetExceededError,
     CallRecord,
-    CallUsage,
     CostTracker,
     CostWarning,
     Rates,
     Usage,
 )
-from executionkit_integrations._values.usage import Reply
-from tests.core.calls import metered, spend, started
+from tests.loopback import Reply, langchain_models
+from tests.reports.calls import handler_for, spend
 
 
 def alerted(tracker, fraction=0.8):
@@ -101,18 +101,23 @@ def test_ending_one_subscription_leaves_another_of_the_same_callback():
     assert len(records) == 3
 
 
-def test_a_subscriber_gets_a_frozen_record_with_no_prompt(store_url):
+def test_a_subscriber_gets_a_frozen_record_with_no_prompt(provider, store_url):
     tracker = CostTracker(store=store_url)
     records = []
     unsubscribe = tracker.subscribe(records.append)
-    handler = metered(tracker.child("user").child(), rates={"m": Rates(input=0, output=0.001)})
-    spend(handler, text="a secret", served="m-2031-01-01", step="plan", tags=["x"])
+    rates = {"m": Rates(input=0, output=0.001)}
+    handler = handler_for(tracker.child("user").child(), rates=rates)
+    chat = langchain_models.openai_chat(provider, model="m")
+    provider.script(Reply(input_tokens=10, output_tokens=100, model="m-2031-01-01"))
+    chat.invoke("a secret", {"callbacks": [handler], "run_name": "plan", "tags": ["x"]})
+    in_doubt = {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3, "odd_tokens": 1}
     with pytest.warns(CostWarning):
-        started(handler).end(Reply(CallUsage(1, 2), doubt="it was cut."))
+        spend(provider, handler, stated_usage=in_doubt)
     tracker.charge(3, step="search")
-    started(handler).release()
+    with pytest.raises(openai.BadRequestError):
+        spend(provider, handler, status=400)
     unsubscribe()
-    spend(handler)
+    spend(provider, handler)
     assert records == [
         CallRecord(
             "m-2031-01-01", "m", "plan", ("x",), Usage(10, 100, llm_calls=1), Decimal("0.1"), False
@@ -124,33 +129,33 @@ def test_a_subscriber_gets_a_frozen_record_with_no_prompt(store_url):
         records[0].cost = 0
 
 
-def test_a_subscriber_hears_a_call_once_and_not_its_siblings_calls(store_url):
+def test_a_subscriber_hears_a_call_once_and_not_its_siblings_calls(provider, store_url):
     company = CostTracker(store=store_url)
     alice = company.child("alice")
     in_company, in_alice = [], []
     company.subscribe(in_company.append)
     alice.subscribe(in_alice.append)
-    spend(metered(company), metered(company.child("alice")), metered(alice))
-    spend(metered(company.child("bob")))
+    spend(provider, handler_for(company), handler_for(company.child("alice")), handler_for(alice))
+    spend(provider, handler_for(company.child("bob")))
     assert (len(in_company), len(in_alice)) == (2, 1)
 
 
-def test_a_callback_can_read_the_tracker(store_url):
+def test_a_callback_can_read_the_tracker(provider, store_url):
     tracker = CostTracker(max_cost=1, store=store_url)
     seen = []
     tracker.subscribe(lambda _: seen.append(tracker.total_cost))
     tracker.alert(0.1, lambda _: seen.append(tracker.report().total))
-    spend(metered(tracker))
+    spend(provider, handler_for(tracker))
     assert seen == [Decimal("0.1"), 0.1]
 
 
-def test_a_failing_callback_is_logged_and_breaks_nothing(store_url, caplog):
+def test_a_failing_callback_is_logged_and_breaks_nothing(provider, store_url, caplog):
     tracker = CostTracker(max_cost=1, store=store_url)
     tracker.subscribe(lambda _: 1 / 0)
     tracker.alert(0.1, lambda _: 1 / 0)
     records, fired = [], alerted(tracker, 0.1)
     tracker.subscribe(records.append)
-    assert spend(metered(tracker)) is None
+    spend(provider, handler_for(tracker))  # It raises nothing.
     assert (tracker.total_cost, tracker.reserved, len(records), fired) == (0.1, 0, 1, [0.1])
     assert [entry.exc_info[0] for entry in caplog.records] == [ZeroDivisionError] * 2
 

@@ -4,7 +4,6 @@ from decimal import Decimal
 import pytest
 
 from executionkit_integrations import CostWarning, Rates, load_rates
-from executionkit_integrations._pricing.rates_file import MAX_CHARACTERS
 
 FILE = """\
 unit = "per_million"
@@ -134,7 +133,7 @@ def test_a_dotted_name_without_quotes_gets_its_fix(load, name):
         (f"```toml\n{MODEL}```", "Remove the Markdown fence"),
         (MODEL + "[models.m]", "Give each model and each key once."),
         (MODEL.encode("utf-16"), "is not UTF-8 text. Save it as UTF-8."),
-        (MODEL + "#" * MAX_CHARACTERS, "has more than 1,000,000 characters"),
+        (MODEL + "#" * 1_000_000, "has more than 1,000,000 characters"),
         ("a." * 100_000 + "a = 1", "line 1 has more than 200 dots"),
         ("a = " + "[" * 100_000, "nested too deep"),
         ("a = 1e" + "9" * 30, "a number too long"),

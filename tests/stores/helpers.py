@@ -4,7 +4,7 @@ import multiprocessing
 import time
 import traceback
 
-from executionkit_integrations._values.errors import StoreUnavailableError
+from executionkit_integrations import StoreUnavailableError
 
 PASSWORD = "s3cret-Word"
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._values import periods as _periods
 from tests.stores.calls import CALLERS, REPLY
 
 
@@ -33,7 +32,7 @@ def test_the_process_keeps_nothing_of_its_children(shared_url, children):
 def test_a_stored_period_turns_stays_readable_and_expires(shared_url, monkeypatch):
     def user_at(moment):
         now = datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp()
-        monkeypatch.setattr(_periods, "wall_clock", lambda: now)
+        monkeypatch.setattr("time.time", lambda: now)
         company = CostTracker(store=shared_url, timezone="Europe/Paris", retention_days=30)
         return company.child("ann", max_cost=2, per="day")
 

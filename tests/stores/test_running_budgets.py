@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._values import periods
 from tests.stores.books import ENDED, books_at, reserve, settle
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import in_processes
@@ -95,7 +94,7 @@ def test_the_period_of_the_enforcing_tracker_decides_when_a_credit_ends(store_ur
 
     def remaining_at(moment):
         now = datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp()
-        monkeypatch.setattr(periods, "wall_clock", lambda: now)
+        monkeypatch.setattr("time.time", lambda: now)
         pers = ("hour", "day", "week", "month", None)
         return [company.child("ann", max_cost=0, per=per).remaining for per in pers]
 
