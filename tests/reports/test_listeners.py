@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from decimal import Decimal
@@ -17,6 +18,13 @@ from executionkit_integrations import (
 )
 from tests.loopback import Reply, langchain_models
 from tests.reports.calls import handler_for, spend
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_trackers(request):
+    """Tests share one Redis, where an earlier test's tracker could take an alert for itself."""
+    if "redis" in request.node.name:
+        gc.collect()
 
 
 def alerted(tracker, fraction=0.8):
