@@ -6,6 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from .._values.errors import rebuild
 from . import redis_settings, stand_ins, upgrades
 from .stand_ins import PACKAGE, Bag, Row, public
 
@@ -47,7 +48,7 @@ def _folders_now() -> dict[str, dict[str, Any]]:
 def _gone() -> dict[str, dict[str, Any]]:
     return {
         "_budget": {"Budget": Bag, "Replies": Bag, "Tree": stand_ins.Tree},
-        "_errors": {"_rebuild": upgrades.error} | {name: public(name) for name in _ERRORS},
+        "_errors": {"_rebuild": rebuild} | {name: public(name) for name in _ERRORS},
         "_ledger": {"_unpickle": upgrades.memory},
         "_periods": {"Calendar": Bag, "Slot": Row},
         "_price_list": {"PriceList": Bag},

@@ -12,12 +12,6 @@ State = dict[str, Any]
 _DAY = 86400
 
 
-def error(kind: type[BaseException], args: tuple[Any, ...], state: State) -> BaseException:
-    rebuilt = kind.__new__(kind, *args)
-    vars(rebuilt).update(state)
-    return rebuilt
-
-
 def memory(token: str) -> State:
     """The release cannot be running in this process, so no tracker here knows this token."""
     return {"arguments": {}, "memory": token}

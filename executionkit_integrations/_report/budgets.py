@@ -1,9 +1,9 @@
-"""A budget as reports see it: its key, its path and its current period."""
+"""A budget as reports see it: its path and its current period."""
 
 from typing import NamedTuple
 
 from .._values.names import names_of
-from .._values.periods import KINDS, Per, Slot
+from .._values.periods import Per, Slot
 from ..stores._types import Account
 
 
@@ -16,16 +16,7 @@ class CurrentPeriod(NamedTuple):
 
     @property
     def account(self) -> Account:
-        return self.budget, self.slot.periods[KINDS.index(self.per)]
-
-
-def root_of(key: str) -> str:
-    return key.partition("/")[0]
-
-
-def parent_of(key: str) -> str:
-    """Empty for a root."""
-    return key.rpartition("/")[0]
+        return self.budget, self.slot.period(self.per)
 
 
 def path_of(key: str) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from .._books.books import Books
+from .._values.names import parent_of, root_of
 from .._values.periods import days_of
 from .._values.usage import Tally
 from ..stores._types import Grouping, Row
 from .arguments import Days, Query
-from .budgets import CurrentPeriod, parent_of, path_of, root_of
+from .budgets import CurrentPeriod, path_of
 
 NOT_ITEMIZED = "(not itemized)"
 

@@ -13,7 +13,7 @@ class BudgetError(Exception):
     """The base of every error that a budget raises."""
 
     def __copy__(self) -> Self:
-        return _rebuild(type(self), self.args, vars(self))
+        return rebuild(type(self), self.args, vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The process that loads this may lack the framework, so it gets our own class and no reply.
@@ -71,7 +71,7 @@ _Error = TypeVar("_Error", bound=BudgetError)
 
 def recast(error: _Error, *bases: Any) -> _Error:
     """Copy an error into a subclass that is also one of a framework's own."""
-    copy: _Error = _rebuild(_subclass(_plain_class(error), *bases), error.args, vars(error))
+    copy: _Error = rebuild(_subclass(_plain_class(error), *bases), error.args, vars(error))
     copy.__cause__ = error.__cause__
     return copy
 
@@ -95,7 +95,8 @@ def _subclass(plain: type, *bases: type) -> type[Any]:
     return type(plain.__name__, (plain, *bases), members)
 
 
-def _rebuild(kind: type[_Error], args: tuple[Any, ...], state: dict[str, Any]) -> _Error:
+def rebuild(kind: type[_Error], args: tuple[Any, ...], state: dict[str, Any]) -> _Error:
+    """An error with these attributes, whatever arguments its class's constructor takes."""
     error = kind.__new__(kind, *args)
     vars(error).update(state)
     return error

@@ -31,6 +31,11 @@ def root_of(key: str) -> str:
     return key.partition("/")[0]
 
 
+def parent_of(key: str) -> str:
+    """Empty for a root."""
+    return key.rpartition("/")[0]
+
+
 def is_within(key: str, ancestor: str) -> bool:
     """Whether `key` is that budget or one of its descendants."""
     return key == ancestor or key.startswith(ancestor + "/")
