@@ -5,9 +5,9 @@ A call among them
 
 The 20 dearest
     `report(by="budget", depth=1, top=20)` in a new process: its time and that process's peak
-    memory. The release, which has no `top`, reports every user from the same data. It has no
-    Postgres store, so there its time on SQLite stands in. Over all 30 days a store can read each
-    user's total. Over 29 it must add up their rows.
+    memory. Over all 30 days a store can read each user's total. Over 29 it must add up their
+    rows. Both are set against the release's time for the 29. It has no `top`, so it reports every
+    user from the same data, and no Postgres store, so there its time on SQLite stands in.
 
 The longest that a call is held up
     A thread makes calls under the same root while its process runs that report, then resets the
@@ -19,6 +19,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -40,28 +41,36 @@ _REPORT = """
 import re, sys, time
 from executionkit_integrations import CostTracker
 began = time.perf_counter()
-str(CostTracker(name="crowd", store=sys.argv[1]).report(by="budget", since=sys.argv[2], {options}))
+company = CostTracker(name="crowd", store=sys.argv[1], store_timeout=600)
+str(company.report(by="budget", since=sys.argv[2], until=sys.argv[3], {options}))
 print(time.perf_counter() - began)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def measure(urls: dict[str, str], users: int, folder: Path) -> list[Result]:
+def measure(urls: dict[str, str], users: int, folder: Path) -> Iterator[Result]:
     release = folder / "release"
     release.mkdir()
     _export_release(release)
-    results, released_seconds = [], {}
+    with ThreadPoolExecutor(len(urls)) as pool:
+        list(pool.map(partial(_fill, users=users), urls.values()))
+    released_seconds = {}
     for store, url in urls.items():
-        fill = fill_redis if store == "Redis" else fill_sql
-        fill(url, "few", 10, DAYS)
-        fill(url, "crowd", users, DAYS)
+        if store != "Postgres":
+            released_seconds[store], _ = _report_in(release, url, DAYS - 1, "")
+        baseline = released_seconds["SQLite" if store == "Postgres" else store]
         for days in (DAYS, DAYS - 1):
-            if store != "Postgres":
-                released_seconds[store, days], _ = _report_in(release, url, days, "")
-            baseline = released_seconds["SQLite" if store == "Postgres" else store, days]
-            results.append(_dearest(store, url, users, days, baseline))
-        results += [_call_among_many(store, url, users), _hold_ups(store, url)]
-    return results
+            yield _dearest(store, url, users, days, baseline)
+        yield _call_among_many(store, url, users)
+    # These take longest, and leave the store empty.
+    for store, url in urls.items():
+        yield _hold_ups(store, url)
+
+
+def _fill(url: str, users: int) -> None:
+    fill = fill_redis if url.startswith("redis") else fill_sql
+    fill(url, "few", 10, DAYS)
+    fill(url, "crowd", users, DAYS)
 
 
 def _dearest(store: str, url: str, users: int, days: int, released_seconds: float) -> Result:
@@ -77,7 +86,8 @@ def _dearest(store: str, url: str, users: int, days: int, released_seconds: floa
 
 def _report_in(checkout: Path, url: str, days: int, options: str) -> tuple[float, float]:
     """The seconds and megabytes that the package in this folder takes."""
-    command = [sys.executable, "-c", _REPORT.format(options=options), url, _since(days)]
+    script = _REPORT.format(options=options)
+    command = [sys.executable, "-c", script, url, _since(days), _since(1)]
     printed = subprocess.run(command, cwd=checkout, check=True, stdout=subprocess.PIPE).stdout
     seconds, kilobytes = printed.split()
     return float(seconds), int(kilobytes) / 1000
