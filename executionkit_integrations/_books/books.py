@@ -83,6 +83,8 @@ class Books:
                 never have reached the store.
             charge: None only releases.
         """
+        if charge:
+            charge = self._without_cleared(root, charge)
         readings = [Limit(budget, period, None, None) for budget, period in accounts]
         stage: Stage = "open" if hold else "new"
         while stage != "ended":
@@ -192,6 +194,22 @@ class Books:
         clear(self.store, root, budget, ALL_TIME, postings.forgetting)
         if budget == root:
             self.store.apply(root, [], [DeleteTree()])
+
+    def _without_cleared(self, root: str, charge: Charge) -> Charge:
+        """Leave out of a correction each budget that it would take below zero.
+
+        A reset or a forget has removed the estimate there, so nothing is left to correct.
+        """
+        lowered = [budget for budget, tally in charge.tallies.items() if min(tally) < 0]
+        if not lowered:
+            return charge
+        accounts = [(budget, period) for budget in lowered for period in charge.slot.periods]
+        tallies, labels = dict(charge.tallies), dict(charge.labels)
+        for (budget, _), balance in zip(accounts, self.read(root, accounts), strict=True):
+            if min(balance.tally.plus(charge.tallies[budget])) < 0:
+                tallies.pop(budget, None)
+                labels.pop(budget, None)
+        return replace(charge, tallies=tallies, labels=labels)
 
     def _in_use(
         self, root: str, labels: dict[str, Label | None]
