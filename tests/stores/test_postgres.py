@@ -328,3 +328,11 @@ def test_a_bad_url_is_explained_without_its_password(location):
     with pytest.raises(ValueError, match="percent-encode") as caught:
         CostTracker(store="postgresql://" + location.format(password=ROLE_PASSWORD))
     assert ROLE_PASSWORD not in texts_of(caught.value)
+
+
+def test_a_host_name_that_cannot_be_looked_up_is_explained():
+    # Python refuses an empty label before it asks any resolver.
+    tracker = CostTracker(store=f"postgresql://me:{ROLE_PASSWORD}@db..invalid/db")
+    with pytest.raises(StoreUnavailableError, match=r"db\.\.invalid.*label empty") as caught:
+        tracker.status()
+    assert ROLE_PASSWORD not in texts_of(caught.value)

@@ -41,7 +41,7 @@ class Connection(psycopg.Connection[TupleRow]):
         on_failure: Callable[[str], None] = options.pop("on_failure")
         try:
             return super().connect(conninfo, **options)._set_up()
-        except psycopg.Error as error:
+        except Exception as error:  # A bad host name gives a UnicodeError, not one of psycopg's.
             on_failure(str(error))
             raise
 
