@@ -284,3 +284,18 @@ def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
     few = steps("few")
     settle_many(books, "crowd", [f"a/{number}" for number in range(1000)])
     assert 0 < steps("many") < 1.2 * few
+
+
+def test_a_write_does_not_wait_for_the_lock_again_to_copy_the_log(path, sqlite_url, monkeypatch):
+    books = books_at(sqlite_url)
+    settle(books, "first", "a", 1)
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+
+        def grown_as_another_process_starts_to_write(_):
+            other.execute("BEGIN IMMEDIATE")
+            return session.LOG_BYTES + 1
+
+        monkeypatch.setattr(session, "log_size", grown_as_another_process_starts_to_write)
+        monkeypatch.setattr(session._jitter, "random", lambda: pytest.fail("It paused."))
+        assert settle(books, "second", "a", 1) == 2
+        assert other.in_transaction

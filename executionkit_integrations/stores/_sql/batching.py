@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass, field
 
 from ..._values.errors import StoreUnavailableError
-from .database import Database, Findings, Write, unavailable
+from .._errors import unavailable
+from .database import Database, Findings, Write
 
 
 @dataclass(eq=False)

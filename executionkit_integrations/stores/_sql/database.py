@@ -50,14 +50,3 @@ class Database(Protocol):
         """The error for a deadline that has passed."""
 
     def close(self) -> None: ...
-
-
-def unavailable(identity: str, cause: str) -> StoreUnavailableError:
-    return StoreUnavailableError(f"The store {identity} cannot be used: {cause.rstrip('.')}.")
-
-
-def newer_format(found: int, supported: int) -> str:
-    return (
-        f"its format {found} is newer than format {supported}, which this release reads. "
-        "It was left untouched. Upgrade executionkit-integrations"
-    )

@@ -85,11 +85,6 @@ def _add_to_periods(table: str, columns: Sequence[str]) -> str:
         ON CONFLICT (budget, period) DO UPDATE SET {_adding(table, columns, "excluded.")}"""
 
 
-def _add_to_stored_periods(table: str, columns: Sequence[str]) -> str:
-    return f"""UPDATE {table} SET {_adding(table, columns, ":")}
-        WHERE budget = :budget AND period IN {_keys(":periods")}"""
-
-
 def _subtract_rows(period: str, condition: str, groups: str) -> str:
     """Take each group of rows off its budget's total of this period, if that is stored."""
     return f"""INSERT INTO totals (budget, period, {_listed(TALLY_COLUMNS)})
@@ -169,8 +164,8 @@ class ChangeSql(StrEnum):
 
     ADD_TO_TOTALS = _add_to_periods("totals", _TOTAL_COLUMNS)
     ADD_TO_CREDITS = _add_to_periods("credits", _CREDIT_COLUMNS)
-    ADD_TO_STORED_TOTALS = _add_to_stored_periods("totals", _TOTAL_COLUMNS)
-    ADD_TO_STORED_CREDITS = _add_to_stored_periods("credits", _CREDIT_COLUMNS)
+    ADD_TO_STORED_TOTALS = f"""UPDATE totals SET {_adding("totals", _TOTAL_COLUMNS, ":")}
+        WHERE budget = :budget AND period IN {_keys(":periods")}"""
 
     ADMIT_STEP = f"""INSERT INTO steps (root, day, step, keep_until)
         SELECT :root, :day, :step, :keep_until
@@ -199,7 +194,6 @@ class ChangeSql(StrEnum):
     SET_MARK = """INSERT INTO claims (budget, period, name, token, keep_until)
         VALUES (:budget, :period, :name, :token, :keep_until)
         ON CONFLICT (budget, period, name) DO UPDATE SET token = :token"""
-    DELETE_MARK = f"DELETE FROM claims WHERE {_MARK}"
     ADD_RECEIPT = "INSERT INTO receipts (budget, id) VALUES (:budget, :id) ON CONFLICT DO NOTHING"
 
     SUBTRACT_FROM_PERIOD = _subtract_rows(":period", _ROWS_TO_TAKE_OUT, groups="budget")

@@ -6,17 +6,18 @@ import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from ..._values.errors import StoreUnavailableError
+from ..._values.names import root_of
 from ..._values.periods import ALL_TIME
 from ..._values.usage import Tally
 from .._changes import Change, Check, Stage
 from .._contract import Access, Outcome
+from .._errors import read_only
 from .._format import decode_hold, decode_label, join
 from .._types import Account, Balance, Grouping, Hold, Label, Row, is_near
 from . import sql
 from .batching import Batcher
 from .database import Database, Findings, Rows, Statement, Write
-from .translation import LAST_CHARACTER, as_list, balance_of, descendants_of, page_of, write_of
+from .translation import LAST_CHARACTER, as_json_keys, balance_of, descendants_of, page_of, write_of
 
 # A listing reads a page of budgets at a time, and sizes each to take at most about this long.
 _PAGE_SECONDS = 0.25
@@ -57,7 +58,7 @@ class SqlStore:
         for budget, period in accounts:
             budgets_by_period.setdefault(period, []).append(budget)
         queries = [
-            Statement(sql.BALANCES, {"budgets": as_list(budgets), "period": period})
+            Statement(sql.BALANCES, {"budgets": as_json_keys(budgets), "period": period})
             for period, budgets in budgets_by_period.items()
         ]
         overdue_query = Statement(sql.HOLDS["overdue"], {"root": root})
@@ -110,7 +111,7 @@ class SqlStore:
         first = ""
         while True:
             page = self._page(first, LAST_CHARACTER, _LARGEST_PAGE)
-            roots += [key.partition("/")[0] for key in self._labels_in(page)]
+            roots += map(root_of, self._labels_in(page))
             if page.last == LAST_CHARACTER:
                 return list(dict.fromkeys(roots))
             root, is_descendant, _ = page.last.partition("/")
@@ -121,7 +122,7 @@ class SqlStore:
 
     def _write(self, write: Write) -> Findings:
         if self._access == "read":
-            raise StoreUnavailableError(f"The store {self.identity} was opened only for reading.")
+            raise read_only(self.identity)
         return self._batcher.write(write)
 
     def _rows(self, summing: Statement, budgets: Sequence[str]) -> Iterator[Row]:

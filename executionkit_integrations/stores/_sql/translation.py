@@ -61,13 +61,13 @@ _EXPIRY = [
 def write_of(root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Write:
     statements: list[Statement] = []
     # A reset takes out one day after another. Doing those together updates each total only once.
-    for _, run in groupby(changes, key=_rows_taken_out):
-        alike = list(run)
-        takings = [change for change in alike if isinstance(change, TakeOutRows)]
+    for _, group in groupby(changes, key=_reset_group):
+        neighbours = list(group)
+        takings = [change for change in neighbours if isinstance(change, TakeOutRows)]
         if takings:
             statements += _taking_out(takings)
         else:
-            statements += [each for change in alike for each in _changing(root, change)]
+            statements += [each for change in neighbours for each in _changing(root, change)]
     clean_ups = [each for change in changes for each in _cleaning_up(change)]
     return Write(root, [_checking(root, check) for check in checks], statements, clean_ups)
 
@@ -82,13 +82,13 @@ def balance_of(row: Sequence[Any]) -> Balance:
     )
 
 
-def as_list(items: Iterable[str]) -> str:
+def as_json_keys(items: Iterable[str]) -> str:
     return to_json(dict.fromkeys(items))
 
 
 def page_of(budgets: Collection[str]) -> Parameters:
     first, last = min(budgets, default=""), max(budgets, default="")
-    return {"budgets": as_list(budgets), "first_budget": first, "last_budget": last}
+    return {"budgets": as_json_keys(budgets), "first_budget": first, "last_budget": last}
 
 
 def descendants_of(budget: str) -> tuple[str, str]:
@@ -122,9 +122,8 @@ def _checking(root: str, check: Check) -> Statement:
 def _changing(root: str, change: Change) -> list[Statement]:
     match change:
         case Open(hold, lease):
-            key = {"root": root, "id": hold.id}
-            opened = {**key, "lease": lease, "record": encode_hold(hold)}
-            return [Statement(ChangeSql.DELETE_OPEN, key), Statement(ChangeSql.OPEN, opened)]
+            opened = {"root": root, "id": hold.id, "lease": lease, "record": encode_hold(hold)}
+            return [Statement(ChangeSql.OPEN, opened)]
         case Lapse(hold):
             lapsed = {"root": root, "id": hold.id, "record": encode_hold(hold)}
             return _each([ChangeSql.DELETE_OPEN, ChangeSql.LAPSE], lapsed)
@@ -143,15 +142,14 @@ def _changing(root: str, change: Change) -> list[Statement]:
                 return [Statement(ChangeSql.DELETE_OVERRIDES, page_of([budget]))]
             return [Statement(ChangeSql.SET_OVERRIDE, {"budget": budget, **_limbs("cap", cap)})]
         case SetMark():
-            sql = ChangeSql.DELETE_MARK if change.token is None else ChangeSql.SET_MARK
             mark = _fields(change, "budget", "period", "name", "token", "keep_until")
-            return [Statement(sql, mark)]
+            return [Statement(ChangeSql.SET_MARK, mark)]
         case AddReceipt():
             return [Statement(ChangeSql.ADD_RECEIPT, _fields(change, "budget", "id"))]
         case TakeOutRows():
             return _taking_out([change])
         case ClearTotals(budgets, periods):
-            which = {"is_every_period": periods is None, "periods": as_list(periods or ())}
+            which = {"is_every_period": periods is None, "periods": as_json_keys(periods or ())}
             return _each(_CLEARING, page_of(budgets) | which)
         case Delete(budgets, kind):
             return _each(_DELETIONS[kind], page_of(budgets))
@@ -177,15 +175,13 @@ def _cleaning_up(change: Change) -> list[Statement]:
 
 
 def _adding_to_totals(change: AddToTotals) -> list[Statement]:
-    if change.only_existing:
-        to_totals, to_credits = ChangeSql.ADD_TO_STORED_TOTALS, ChangeSql.ADD_TO_STORED_CREDITS
-    else:
-        to_totals, to_credits = ChangeSql.ADD_TO_TOTALS, ChangeSql.ADD_TO_CREDITS
+    adding = ChangeSql.ADD_TO_STORED_TOTALS if change.only_existing else ChangeSql.ADD_TO_TOTALS
     where = {"budget": change.budget, "periods": to_json(dict(change.periods))}
     amounts = _columns(change.tally) | _limbs("reserved", change.reserved)
-    statements = [Statement(to_totals, where | amounts)]
+    statements = [Statement(adding, where | amounts)]
     if change.credits:
-        statements.append(Statement(to_credits, where | _limbs("credits", change.credits)))
+        credit = where | _limbs("credits", change.credits)
+        statements.append(Statement(ChangeSql.ADD_TO_CREDITS, credit))
     return statements
 
 
@@ -201,7 +197,8 @@ def _adding_to_rows(root: str, change: AddToRows) -> list[Statement]:
     return statements
 
 
-def _rows_taken_out(change: Change) -> object:
+def _reset_group(change: Change) -> object:
+    """Equal for changes that take out the same budgets' rows, whatever the day."""
     return (change.budgets, change.hour) if isinstance(change, TakeOutRows) else None
 
 
@@ -222,7 +219,7 @@ def _taking_out(changes: Sequence[TakeOutRows]) -> list[Statement]:
 
 
 def _days(days: Sequence[str]) -> Parameters:
-    return {"days": as_list(days), "first_day": min(days), "last_day": max(days)}
+    return {"days": as_json_keys(days), "first_day": min(days), "last_day": max(days)}
 
 
 def _each(sqls: Iterable[str], parameters: Parameters) -> list[Statement]:

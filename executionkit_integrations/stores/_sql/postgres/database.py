@@ -18,8 +18,9 @@ from psycopg import errors
 
 from ...._values.errors import StoreUnavailableError
 from ..._contract import Access
+from ..._errors import newer_format, no_answer, unavailable
 from ..._format import FORMAT_VERSION, to_json
-from ..database import Findings, Rows, Statement, Write, newer_format, unavailable
+from ..database import Findings, Rows, Statement, Write
 from ..sql import ChangeSql, CheckSql
 from ..translation import balance_of
 from .dialect import CREATE_FUNCTION, FUNCTION, SCHEMA, as_query
@@ -55,7 +56,7 @@ _MAY_NOT_CREATE = (
     "CREATE on the schema, or use the store once as a role that has that right"
 )
 
-_FREE_TEXT = {"model", "step", "other_step", "id", "name"}
+_FREE_TEXT = {"model", "step", "other_step", "id", "name", "token"}
 _PLAIN_CHARACTERS = " " + string.punctuation.replace("%", "").replace("\\", "")
 _SQL_NAMES: dict[str, str] = {sql: sql.name for sql in [*CheckSql, *ChangeSql]}
 
@@ -103,8 +104,7 @@ class PostgresDatabase:
         return unquote(stored, errors="surrogatepass")
 
     def timed_out(self) -> StoreUnavailableError:
-        cause = f"it did not answer in {self._timeout:g} s. Check it, or raise store_timeout"
-        return unavailable(self.identity, cause)
+        return unavailable(self.identity, no_answer(self._timeout))
 
     def close(self) -> None:
         self._connections.close()
@@ -182,7 +182,7 @@ def _has_tables(connection: Connection) -> bool:
 def _check_format(formats: Rows) -> None:
     match formats:
         case [(int(version),)] if version > FORMAT_VERSION:
-            raise _RefusedError(newer_format(version, FORMAT_VERSION))
+            raise _RefusedError(newer_format(version))
         case _ if formats != [(FORMAT_VERSION,)]:
             raise _RefusedError(_FOREIGN)
 

@@ -32,6 +32,7 @@ _REWRITES = {
     r"[\w.]+ IN \(SELECT key FROM json_each\(:\w+\)\)": r"(\g<0>) IS TRUE",
     r"json_each\((:\w+)\)": r"json_each_text(CAST(\1 AS json))",
     r"clock\(\)": r"date_part('epoch', statement_timestamp())",
+    # In what `encode_hold` writes, item 4 is the estimate, and its item 6 is the shares.
     # Postgres refuses some \u escapes in JSON, and they do not matter to a count.
     r"shares\(record\)": (
         r"json_array_length(replace(record, chr(92) || 'u', chr(92) || 'n')::json -> 4 -> 6)"

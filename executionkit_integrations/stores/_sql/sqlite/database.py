@@ -30,7 +30,7 @@ class SQLiteDatabase:
 
     def write(self, writes: Sequence[Write], deadline: float) -> list[Findings]:
         findings = self._writer.run(lambda db: [_write(db, write) for write in writes], deadline)
-        self._writer.checkpoint_if_due(deadline)
+        self._writer.checkpoint_if_due()
         return findings
 
     def query(self, *queries: Statement, is_listing: bool = False) -> list[Rows]:
@@ -73,4 +73,5 @@ def _execute(db: Connection, statement: Statement) -> Rows:
 def _in_dialect(sql: str) -> str:
     # Julian day 2440587.5 is the start of 1970.
     sql = sql.replace("clock()", "((julianday('now') - 2440587.5) * 86400)")
+    # In what `encode_hold` writes, item 4 is the estimate, and its item 6 is the shares.
     return sql.replace("shares(record)", "json_array_length(record, '$[4][6]')")

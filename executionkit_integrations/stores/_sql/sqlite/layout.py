@@ -6,8 +6,8 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Literal
 
+from ..._errors import newer_format
 from ..._format import FORMAT_VERSION
-from ..database import newer_format
 
 APPLICATION_ID = int.from_bytes(b"EKcb")
 FOREIGN = "the file is not a budget store. It was left untouched. Give budgets a file of their own"
@@ -36,7 +36,7 @@ def layout_of(db: Connection, path: str) -> Layout:
     if application != APPLICATION_ID or version < FORMAT_VERSION:
         raise UnusableFileError(FOREIGN)
     if version > FORMAT_VERSION:
-        raise UnusableFileError(newer_format(version, FORMAT_VERSION))
+        raise UnusableFileError(newer_format(version))
     return "complete" if has_additions else "without additions"
 
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from ...._values.errors import StoreUnavailableError
 from ...._values.warn import logger
+from ..._errors import unavailable
 from ..._format import FORMAT_VERSION
-from ..database import unavailable
 from .files import Files, files_at, log_size, salvage
 from .layout import FOREIGN, UnusableFileError, add_stand_ins, add_tables, layout_of
 
@@ -78,7 +78,7 @@ class Session:
             is_urgent = time.monotonic() >= urgent_from
             time.sleep(_jitter.random() * (_URGENT_PAUSE_SECONDS if is_urgent else _PAUSE_SECONDS))
 
-    def checkpoint_if_due(self, deadline: float) -> None:
+    def checkpoint_if_due(self) -> None:
         """Copy a long log into the file while holding the write lock. A failure loses nothing.
 
         SQLite's own checkpoints run beside other writers. They then never catch up, so the log
@@ -91,7 +91,8 @@ class Session:
 
         with suppress(StoreUnavailableError, OSError):
             if log_size(self._path) > LOG_BYTES:
-                self.run(on_another_connection, deadline)
+                # One try is enough, as a process that has taken the lock will come here too.
+                self.run(on_another_connection, deadline=time.monotonic())
 
     def close(self) -> None:
         with self._lock:
