@@ -35,7 +35,10 @@ def credit(books: Books, options: Namespace) -> None:
     if not has_counted:
         complain("warning: This budget has had a credit with that id, so nothing was added.")
     if after.cap is None:
-        complain("warning: No cap is stored for this budget, and a credit does not give it one.")
+        complain(
+            "note: The credit is stored, and adds to the max_cost that your code gives this "
+            "budget. No cap is stored for it yet, so the table shows none."
+        )
 
 
 def forget(books: Books, options: Namespace) -> None:

@@ -80,6 +80,7 @@ def test_a_new_child_is_credited_in_its_roots_time_zone(shared_url, run):
     company.charge(1)
     err = run("credit", "3", *ANN).err
     assert "had no budget acme/ann until now" in err
+    assert "The credit is stored" in err
     assert "No cap is stored" in err
     assert company.child("ann", max_cost=2, per="day").remaining == 5
 
