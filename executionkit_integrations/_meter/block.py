@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, Token
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .._values.errors import BudgetError
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from .handler import Handler
 
 _PACKAGE = __name__.partition(".")[0]
+_BLOCK_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 # Its value means nothing. A token can be reset only in the context that set it.
@@ -59,7 +61,13 @@ class Block:
         of_the_handler = [block for block in self.outwards() if block.handler is handler]
         generator = _calling_generator()
         own = [block for block in of_the_handler if block._generator == generator]
-        return next(iter(own or of_the_handler), None)
+        if own:
+            return own[0]
+        # A generator's own block may be in another context. Unlinking one of the outer blocks in
+        # its place would end that block in every context.
+        if generator and self.handler is not handler:
+            return None
+        return of_the_handler[0] if of_the_handler else None
 
     def is_ended_elsewhere(self) -> bool:
         """Whether a generator is leaving this block in another context than it entered it in."""
@@ -100,6 +108,12 @@ def outermost_first(
 def _calling_generator() -> int | None:
     """The identity of the frame that holds the `with` statement, if that is a generator's."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PACKAGE):
+    while frame.f_back and _only_passes_on(frame):
         frame = frame.f_back
     return id(frame) if frame.f_code.co_flags & _GENERATOR else None
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    """Whether the frame belongs to us, to an `ExitStack`, or to a subclass or wrapper."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in (_PACKAGE, "contextlib") or frame.f_code.co_name in _BLOCK_METHODS

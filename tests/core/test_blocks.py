@@ -1,6 +1,7 @@
 """Only open `with` blocks count, however generators interleave them."""
 
 import asyncio
+import contextlib
 import contextvars
 import itertools
 
@@ -58,4 +59,45 @@ def test_a_generator_on_a_thread_pool_leaves_the_block_around_it_open(provider, 
         for _ in range(2):  # A web framework takes each step in a new copy of the context.
             contextvars.copy_context().run(next, generator, None)
         framework(provider).ask()
+    assert handler.tracker.total_cost == 0.1
+
+
+@frameworks
+def test_a_generator_on_a_thread_pool_leaves_every_block_around_it_open(provider, framework):
+    outer, inner = framework.Handler(**RATES), framework.Handler(**RATES)
+    with outer, inner:
+        generator = inside(outer)
+        for _ in range(2):
+            contextvars.copy_context().run(next, generator, None)
+        framework(provider).ask()
+    assert (outer.tracker.total_cost, inner.tracker.total_cost) == (0.1, 0.1)
+
+
+@frameworks
+@pytest.mark.parametrize("way", ["exit stack", "subclass", "context manager"])
+async def test_a_block_that_was_entered_indirectly_ends_in_another_task_too(
+    provider, framework, way
+):
+    class Subclass(framework.Handler):
+        def __enter__(self):
+            return super().__enter__()
+
+        def __exit__(self, *details):
+            return super().__exit__(*details)
+
+    handler = (Subclass if way == "subclass" else framework.Handler)(**RATES)
+
+    async def answers():
+        if way == "exit stack":
+            async with contextlib.AsyncExitStack() as stack:
+                await stack.enter_async_context(handler)
+                yield await framework(provider).aask()
+        else:
+            with handler if way == "subclass" else contextlib.contextmanager(inside)(handler):
+                yield await framework(provider).aask()
+
+    generator = answers()
+    await anext(generator)
+    await asyncio.ensure_future(generator.aclose())
+    await framework(provider).aask()
     assert handler.tracker.total_cost == 0.1
