@@ -3,10 +3,12 @@
 The provider's figures win. The framework's count only where the watcher has none, and never both.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from .._providers.failures import is_timeout
+from .._tracker.news import News
 from .._values.usage import CallUsage, Reply
 from . import estimates
 from .expense import Expense
@@ -60,6 +62,8 @@ class Attempt:
         """A better estimate of this lost request, from the exact figures of its retry."""
         usage = retry.usage or CallUsage()
         self.price.learn_from_retry(usage)
+        # The retry may have read from the cache only because the lost request had filled it.
+        usage = usage._replace(cache_read_tokens=0, cache_read_audio_tokens=0)
         if least := self.price.least_unseen_output(self.has_timed_out):
             usage = usage._replace(output_tokens=max(usage.output_tokens, least), stated_cost=None)
         reply_id = self.reply.id if self.reply else ""
@@ -67,6 +71,8 @@ class Attempt:
 
 
 class Attempts:
+    """One call's requests: the last, and the earlier ones that were answered or lost."""
+
     def __init__(self) -> None:
         self.last: Attempt | None = None
         self.answers: list[Reply] = []  # Those of earlier requests that are not yet charged.
@@ -85,6 +91,24 @@ class Attempts:
             self.lost.append(last)
         self.last = Attempt(price)
         return self.last
+
+    def charge_lost(self, new_expense: Callable[[], Expense], news: News) -> None:
+        """Book an estimate for each lost request that has none yet."""
+        for lost in self.lost:
+            lost.expense = lost.expense or new_expense()
+            estimate = None if lost.expense.replies else lost.as_billed()
+            if estimate:
+                lost.expense.book([estimate], news)
+
+    def correct_lost(self, last: Reply | None, news: News) -> None:
+        """At the call's end: improve those estimates, and only then tell subscribers of them."""
+        while self.lost:
+            lost = self.lost[0]
+            if lost.expense:
+                if last and not last.doubt and not self.has_several_answers:
+                    lost.expense.book([lost.in_light_of(last)], news)
+                lost.expense.announce(news)
+            del self.lost[0]  # One at a time, so that a repeat after an interrupt skips it.
 
     def on_the_wire(self) -> Reply | None:
         """What the last request was billed, going by the watcher alone."""
@@ -113,6 +137,7 @@ class Attempts:
         """
         last = self.last
         if last:
+            price = last.price
             last.lose(error)
             if last.outcome == "unbilled" or last.whole_reply or self.has_several_answers:
                 return last.as_billed()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import reduce
 
 from .._pricing.quote import Quote
 from .._tracker.check import Check, Payer
@@ -17,7 +18,7 @@ from .request import Request
 
 
 class Expense:
-    """It keeps no prompt, as that of a background job outlives its call."""
+    """Keeps no prompt, because the expense of a background job outlives its call."""
 
     def __init__(
         self,
@@ -27,17 +28,20 @@ class Expense:
         began_at: datetime,
     ) -> None:
         self.replies: Sequence[Reply] = ()
-        self._warnings: list[tuple[Payer, str]] = []
         self.model = ""
-        self._asked, self._is_embedding = request.model, request.embedding
-        self._step, self._tags, self._run_id = storable(request.step), request.tags, request.run_id
+        self._asked = request.model
+        self._is_embedding = request.embedding
+        self._step = storable(request.step)
+        self._tags = request.tags
+        self._run_id = request.run_id
         self._quotes = quotes
         self._routes = routes
         self._began_at = began_at
         self._id = new_id()
-        self._booked = dict.fromkeys(quotes, Tally())
-        self._announced = dict.fromkeys(quotes, Tally())
+        self._booked: Mapping[Payer, Tally] = {}
+        self._announced: Mapping[Payer, Tally] = {}
         self._rate_keys: dict[Payer, str | None] = {}
+        self._warnings: list[tuple[Payer, str]] = []
 
     def book(self, replies: Sequence[Reply], news: News) -> list[Check]:
         """Make the books show what these replies cost. Returns the caps that are now reached.
@@ -47,43 +51,45 @@ class Expense:
         """
         self.model = self.model or storable(replies[-1].model or self._asked)
         tallies = {payer: self._price(payer, replies) for payer in self._quotes}
-        changes = {payer: tally.minus(self._booked[payer]) for payer, tally in tallies.items()}
+        changes = _difference(tallies, self._booked)
         reached = []
         for route in self._routes:
+            charge = route.charge(self.model, self._step, changes)
             try:
-                reached += route.settle(
-                    route.charge(self.model, self._step, changes), self._id, news
-                )
+                reached += route.settle(charge, self._id, news)
             except StoreUnavailableError as error:
                 if not route.may_go_unchecked:
                     raise
-                self._warnings.append((route.members[0][1], str(error)))
+                _, payer = route.members[0]
+                self._warnings.append((payer, str(error)))
+        # In one statement, so that an interrupt cannot come between the totals and their id.
         self.replies, self._booked, self._id = replies, tallies, new_id()
         for route in self._routes:
             route.hold = None
         return reached
 
-    def announce(self, news: News) -> list[tuple[Payer, str]]:
-        """Give subscribers a record of what was booked since they were last told.
-
-        Returns the warnings that go with it, each with the payer that should give it.
-        """
+    def announce(self, news: News) -> None:
+        """Add a record of what was booked since the last one to the news, with its warnings."""
         for route in self._routes:
             route.tell_subscribers(self._unannounced, news)
         self._announced = self._booked
+        news.warnings += self._warnings
+        self._warnings = []
         innermost = list(self._quotes)[-1]
-        warnings, self._warnings = self._warnings, []
-        if self._booked[innermost].cost or not self._is_embedding:
-            for doubt in filter(None, (reply.doubt for reply in self.replies)):
-                warning = f"The cost of a call to {self.model!r} is an estimate: {doubt}"
-                warnings.append((innermost, warning))
-        return warnings
+        for reply in self.replies:
+            if reply.doubt and (self._booked[innermost].cost or not self._is_embedding):
+                warning = f"The cost of a call to {self.model!r} is an estimate: {reply.doubt}"
+                news.warnings.append((innermost, warning))
+
+    def was_free(self, payer: Payer) -> bool:
+        """Whether a free model was asked for, and no paid one answered."""
+        return self._quotes[payer].is_free and not self._booked[payer].cost
 
     def record(self, payer: Payer) -> CallRecord:
         return self._record_of(self._booked[payer], payer)
 
     def _unannounced(self, payer: Payer) -> CallRecord:
-        return self._record_of(self._booked[payer].minus(self._announced[payer]), payer)
+        return self._record_of(_difference(self._booked, self._announced)[payer], payer)
 
     def _record_of(self, tally: Tally, payer: Payer) -> CallRecord:
         return CallRecord(
@@ -101,12 +107,15 @@ class Expense:
         )
 
     def _price(self, payer: Payer, replies: Sequence[Reply]) -> Tally:
-        is_paying = any(payer in route.payer_of.values() for route in self._routes)
-        total = Tally()
+        tallies = []
         for reply in replies:
             cost = self._quotes[payer].cost(reply)
-            total = total.plus(cost.tally)
+            tallies.append(cost.tally)
             self._rate_keys[payer] = cost.rate_key
-            if is_paying:
+            if cost.warnings and any(payer in route.payer_of.values() for route in self._routes):
                 self._warnings += [(payer, warning) for warning in cost.warnings]
-        return total
+        return reduce(Tally.plus, tallies)
+
+
+def _difference(now: Mapping[Payer, Tally], before: Mapping[Payer, Tally]) -> Mapping[Payer, Tally]:
+    return {payer: tally.minus(before[payer]) for payer, tally in now.items()} if before else now

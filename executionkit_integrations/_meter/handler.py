@@ -18,25 +18,7 @@ from .meter import Meter, Watch
 
 
 class Metered:
-    """Something that counts calls at the user's rates and caps them.
-
-    Args:
-        tracker: The budget to count in: our `CostTracker`, or ExecutionKit's. Default: a new one.
-        input_rate: The price of one input token, for models that `rates` does not list.
-        output_rate: The price of one output token, likewise.
-        embedding_rate: The price of one embedded token; 0 if they are free.
-        rates: One `Rates` or pricing function, or a mapping of them by model.
-        max_cost: The cap. With a tracker, a ceiling on that tracker's total.
-        stop: "at_limit" raises as soon as the cap is reached, "next_call" at the next call's
-            start, and "before_limit" before any call that could pass it. "never" only counts.
-        max_wait: The seconds that a call waits for others' reservations while none settles.
-        tokenizer: For estimates: from a text to its tokens, or to their number.
-        tokenizer_margin: Vouches for the tokenizer. Text then reserves its count times
-            1 + margin, and not one token for each byte.
-        watch: "calls" reads the HTTP requests of the framework's calls, "all" also counts
-            requests that no such call makes, and "off" patches no HTTP library.
-        raise_on_exit: Whether a `with` block raises a refusal that the framework swallowed.
-    """
+    """Counts calls at the user's rates and caps them. The public classes describe its arguments."""
 
     _USAGE_ADVICE: ClassVar[str] = "its reply gave no usage."
 

@@ -30,3 +30,4 @@ def correct(reply: Reply) -> None:
         expense.book([*expense.replies[:-1], reply], news)
         expense.announce(news)
         news.tell()
+        news.warn()

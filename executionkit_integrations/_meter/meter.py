@@ -57,7 +57,14 @@ class Meter(Payer):
 
     def is_free(self, model: str) -> bool:
         """Whether every rate of this model was given as 0."""
-        return Quote(self.prices, model).is_free
+        return self.expected_quote(Quote(self.prices, model), model).is_free
+
+    def expected_quote(self, asked: Quote, model: str, embedding: bool = False) -> Quote:
+        """The price to reserve by. A free model is not free while a paid one answers for it."""
+        served = self.budget.tree.history.paid_substitute(model)
+        if served and asked.is_free and self.prices.listed(served):
+            return Quote(self.prices, served, embedding)
+        return asked
 
     def on(self, tracker: CostTracker) -> "Meter":
         """These rates and rules on another budget, for a handler that picks one for each call."""

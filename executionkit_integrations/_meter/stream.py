@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .._providers.estimate import Content
 from .._providers.tokens import Tokenizer
 from .._tracker.check import Check
 from .._tracker.route import Route
+from .._values.usage import Tally
 from .price import CallPrice
 
 # A cut stream loses its exact usage, so a short reply, such as a tool call, is let finish.
@@ -59,13 +59,11 @@ class Stream:
         reached = []
         for route in routes:
             for check in _cutting_checks(price, route):
-                payer = route.payer_of[check.budget.key]
-                cost = price.cost_of(price.usage_with(output), payer)
-                per_token = price.cost_of(price.usage_with(output + 1), payer) - cost
+                cost = price.cost_of(price.usage_with(output), check.priced_by)
+                per_token = price.cost_of(price.usage_with(output + 1), check.priced_by) - cost
                 tokens_left = min(tokens_left, (check.left - cost) // max(per_token, 1))
                 if cost >= check.left and output >= _NEVER_CUT_BELOW_TOKENS:
-                    tally = check.balance.tally._replace(cost=check.balance.spent + cost)
-                    reached.append(replace(check, balance=replace(check.balance, tally=tally)))
+                    reached.append(check.after(Tally(cost=cost)))
         # Few tokens are shorter than a character, so the cap is at least this far off.
         ahead = max(tokens_left, _NEVER_CUT_BELOW_TOKENS - output, 1)
         self._check_at_characters = 0 if reached else self._characters + ahead
@@ -86,5 +84,5 @@ def _cutting_checks(price: CallPrice, route: Route) -> list[Check]:
         for check in checks
         if check.cap is not None
         and check.payer.stop == "at_limit"
-        and not price.is_free(route.payer_of[check.budget.key])
+        and not price.is_free(check.priced_by)
     ]

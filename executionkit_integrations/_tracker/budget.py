@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from .._values.money import to_float
-from .._values.names import DEFAULT_NAME, budget_key
-from .._values.periods import KINDS, Calendar, Per, Slot
+from .._values.names import DEFAULT_NAME, budget_key, root_of
+from .._values.periods import Calendar, Per, Slot
 from .._values.records import Status
 from ..stores._types import Account, Balance, Label
 from .client import StoreClient
@@ -25,6 +25,7 @@ class History:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, int, int]] = {}  # Replies: count, total and longest.
         self._input_scales: dict[str, float] = {}
+        self._paid_substitutes: dict[str, str] = {}
 
     def add_reply(self, model: str, tokens: int) -> None:
         count, total, longest = self._seen.get(model, (0, 0, 0))
@@ -48,6 +49,16 @@ class History:
     def input_scale(self, model: str) -> float:
         """The input that the provider counted, over our estimate of it."""
         return self._input_scales.get(model, 1.0)
+
+    def set_paid_substitute(self, free_model: str, served: str | None) -> None:
+        if served is None:
+            self._paid_substitutes.pop(free_model, None)
+        elif free_model in self._paid_substitutes or len(self._paid_substitutes) < _MOST_MODELS:
+            self._paid_substitutes[free_model] = served
+
+    def paid_substitute(self, free_model: str) -> str | None:
+        """The paid model that answered the last call to this free one, as a gateway's may."""
+        return self._paid_substitutes.get(free_model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +87,7 @@ class Budget:
         self.ancestors: tuple[Budget, ...] = parent.upwards() if parent else ()
         above = parent.key if parent and parent.client is client else None
         self.key: str = budget_key(above, DEFAULT_NAME if name is None else name)
-        self.root = self.key.partition("/")[0]
+        self.root = root_of(self.key)
         self.max_cost: int | None = None  # As the code set it. The store may override it.
         self.label: Label | None = None
         self.listeners: Any = None  # Kept alive here, as the client refers to them weakly.
@@ -99,7 +110,7 @@ class Budget:
         self.label = Label(max_cost, self.per, str(self.tree.calendar.zone))
 
     def account(self, slot: Slot) -> Account:
-        return self.key, slot.periods[KINDS.index(self.per)]
+        return self.key, slot.period(self.per)
 
     def resets_at(self, slot: Slot) -> datetime | None:
         return self.tree.calendar.end_of(slot, self.per)

@@ -1,13 +1,14 @@
 """One cap, what a call asks of it, and what was found under it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 from .._values.errors import BudgetExceededError
 from .._values.money import format_amount, to_float
 from .._values.periods import Slot
+from .._values.usage import Tally
 from .._values.warn import WarnOnce
 from ..stores._types import Balance, Limit
 from .budget import Budget
@@ -43,6 +44,9 @@ class Check:
     """One payer's view of one cap, in one period.
 
     Attributes:
+        payer: Who keeps this cap, by their own `stop`.
+        priced_by: The payer at whose rates the budget is charged. With several handlers on one
+            budget, that is the innermost.
         max_cost: The cap as the code set it. `cap` is the one in force.
         is_ceiling: Whether it is the payer's own, which no override or credit changes.
         need: The room that a call requires. None if it requires none.
@@ -52,6 +56,7 @@ class Check:
 
     budget: Budget
     payer: Payer
+    priced_by: Payer
     slot: Slot
     max_cost: int | None
     is_ceiling: bool = False
@@ -83,6 +88,10 @@ class Check:
         if self.cap is None or self.need is None:
             return 0
         return max(0, self.need - self.room)
+
+    def after(self, tally: Tally) -> "Check":
+        """This cap as it will stand once that much more is spent."""
+        return replace(self, balance=replace(self.balance, tally=self.balance.tally.plus(tally)))
 
     def limit(self) -> Limit:
         """The same question, for the store to answer atomically."""
@@ -124,15 +133,11 @@ class Check:
         return "raise max_cost"
 
 
-def tightest(checks: Sequence[Check]) -> Check:
-    return min(checks, key=lambda check: check.left)
-
-
 def cap_reached(
     reached: Sequence[Check], outcome: str, others: Sequence[Check] = ()
 ) -> BudgetExceededError:
     """The error for caps that are reached. It names the tightest."""
-    check = tightest(reached)
+    check = min(reached, key=lambda each: each.left)
     spent, cap = format_amount(check.balance.spent), format_amount(check.cap or 0)
     fix = check.how_to_raise().capitalize()
     message = f"has spent {spent} of max_cost={cap}. {outcome} {fix} to go on."

@@ -16,6 +16,7 @@ from .client import new_id
 from .news import News
 from .route import routes_of
 
+# Holds one item until a charge has been spared. Copies of the context share the list.
 _SPARED: ContextVar[list[bool] | None] = ContextVar("executionkit_spared_charge", default=None)
 
 

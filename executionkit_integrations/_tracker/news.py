@@ -15,6 +15,7 @@ from typing import TypeVar
 from .._values.warn import logger
 from ..stores._threads import result_within
 from ..stores._types import Balance, Charge
+from .check import Payer
 from .client import StoreClient
 from .listeners import Callback, Listeners
 
@@ -35,6 +36,7 @@ class News:
         self._uses_shared_store = uses_shared_store
         # Each item gives callbacks with their argument. An alert's asks the store as it is read.
         self._due: list[Iterable[tuple[Callback, object]]] = []
+        self.warnings: list[tuple[Payer, str]] = []  # Each with the payer that is to give it.
         # The caller's, as the settle itself may run on a store's thread.
         self._context = copy_context()
         self._loop = asyncio._get_running_loop()
@@ -93,6 +95,11 @@ class News:
         await self.atell()
         return result
 
+    def warn(self) -> None:
+        """Call this last of all, as a warning may be set to raise."""
+        for payer, warning in self.warnings:
+            payer.warn(warning)
+
     def later(self, note: Callable[[T, "News"], None]) -> Callable[[T], None]:
         """For a settle that lands in the background: a function that notes its news and tells."""
         context, loop = self._context, self._loop
@@ -128,7 +135,7 @@ class News:
         if loop is None or not loop.is_running():
             asyncio.run(_await_each(awaitables))
             return None
-        future = asyncio.run_coroutine_threadsafe(_await_each(awaitables), loop)
+        future = asyncio.run_coroutine_threadsafe(_await_in_a_task(awaitables), loop)
         for futures in (_running, _UNAWAITED.get()):
             if futures is not None:
                 futures.add(future)
@@ -145,6 +152,11 @@ async def await_unawaited() -> None:
     """At the end of an `async with` block, so that a program does not exit before them."""
     for future in list(_UNAWAITED.get() or ()):
         await asyncio.shield(asyncio.wrap_future(future))
+
+
+async def _await_in_a_task(awaitables: list[Awaitable[object]]) -> None:
+    _UNAWAITED.set(None)  # Or else a block that a callback opens would wait for that callback.
+    await _await_each(awaitables)
 
 
 async def _await_each(awaitables: list[Awaitable[object]]) -> None:

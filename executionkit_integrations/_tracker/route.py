@@ -42,10 +42,11 @@ class Route:
         slot = self.tree.calendar.now()
         checks = []
         for budget, payer in self.members:
+            priced_by = self.payer_of[budget.key]
             if budget.name is not None or budget.max_cost is not None:
-                checks.append(Check(budget, payer, slot, budget.max_cost))
+                checks.append(Check(budget, payer, priced_by, slot, budget.max_cost))
             if budget is payer.budget and payer.ceiling is not None:
-                checks.append(Check(budget, payer, slot, payer.ceiling, is_ceiling=True))
+                checks.append(Check(budget, payer, priced_by, slot, payer.ceiling, is_ceiling=True))
         return checks
 
     def read(self) -> list[Check]:
@@ -106,8 +107,8 @@ class Route:
             for listeners in listening_to(self.client, key)
             if listeners.alerts
         ]
-        watch = [check.budget.account(check.slot) for check in checks]
-        watch += [listeners.budget.account(charge.slot) for listeners in alerting]
+        accounts = [check.budget.account(check.slot) for check in checks]
+        accounts += [listeners.budget.account(charge.slot) for listeners in alerting]
 
         def note_alerts(balances: list[Balance], news: News) -> None:
             for listeners, balance in zip(alerting, balances[len(checks) :], strict=True):
@@ -116,12 +117,14 @@ class Route:
         on_late = news.later(note_alerts) if alerting else None
         settled_id = self.hold.id if self.hold else charge_id
         balances = self.client.settle(
-            Settlement(self.root, settled_id, self.hold, charge, watch, on_late)
+            Settlement(self.root, settled_id, self.hold, charge, accounts, on_late)
         )
         if balances is None:
-            return [check for check in self._checks_after(charge) if check.is_reached]
-        _fill_in(checks, balances)
-        note_alerts(balances, news)
+            # The store is slow to answer, so go by what it said at the start, plus this charge.
+            checks = [check.after(charge.tallies[check.budget.key]) for check in self.checks]
+        else:
+            _fill_in(checks, balances)
+            note_alerts(balances, news)
         return [check for check in checks if check.is_reached]
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:
@@ -139,14 +142,6 @@ class Route:
         for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
             for listeners in listening_to(self.client, key):
                 news.add(listeners.of_refusals, error)
-
-    def _checks_after(self, charge: Charge) -> list[Check]:
-        """When the store is slow to answer: what it said at the start, plus this charge."""
-        checks = []
-        for check in self.checks:
-            tally = check.balance.tally.plus(charge.tallies[check.budget.key])
-            checks.append(replace(check, balance=replace(check.balance, tally=tally)))
-        return checks
 
     def _path_under(self, key: str) -> str | None:
         """The innermost named budget through which the call reaches the budget of this key."""

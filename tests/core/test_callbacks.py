@@ -127,3 +127,18 @@ async def test_subscribers_hear_a_charge_whose_caller_was_cancelled(tmp_path):
         await asyncio.wait([charge])
     await asyncio.to_thread(wait_until, lambda: records)
     assert [record.cost for record in records] == [1]
+
+
+@frameworks
+async def test_an_async_callback_may_open_a_block_of_its_own(framework):
+    tracker, finished = CostTracker(), []
+
+    async def summarize(_):
+        async with framework.Handler(**RATES):
+            pass
+        finished.append(True)
+
+    tracker.subscribe(summarize)
+    async with asyncio.timeout(10), framework.Handler(tracker, **RATES):
+        tracker.charge(1)
+    assert finished

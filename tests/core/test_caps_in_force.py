@@ -160,3 +160,21 @@ def test_a_margin_needs_a_tokenizer_and_a_sound_value(framework):
         framework.Handler(**RATES, tokenizer=str.split, tokenizer_margin=-0.1)
     with pytest.raises(ValueError, match="watch must be one of 'calls', 'all', 'off'"):
         framework.Handler(**RATES, watch=True)
+
+
+@frameworks
+@pytest.mark.parametrize("stop", ["at_limit", "next_call", "before_limit"])
+def test_a_name_is_free_only_while_no_paid_model_answers_for_it(provider, framework, stop):
+    rates = {"gpt-4o": Rates(input=0, output=0), "o3": Rates(input=0, output=0.001)}
+    handler = framework.Handler(rates=rates, max_cost=0.2, stop=stop)
+    provider.reply = Reply(output_tokens=100, model="o3")
+    with pytest.raises(BudgetExceededError), handler:  # noqa: PT012
+        for _ in range(10):
+            framework(provider).ask()
+    assert handler.tracker.total_cost == billed(provider) == 0.2
+
+    provider.reply = Reply(output_tokens=100)
+    for cap in (1, 0):
+        handler.max_cost = cap
+        with handler:
+            framework(provider).ask()

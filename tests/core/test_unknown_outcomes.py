@@ -6,15 +6,20 @@ import json
 import os
 import signal
 
+import httpx2
 import openai
 import pytest
 
-from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning
+from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning, Rates
+from executionkit_integrations._meter.request import Request
+from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._tracker import shared_client
 from executionkit_integrations.langchain import LangChainCostHandler
+from tests.core.calls import metered, started
 from tests.core.clients import RATES, LangChain, billed, estimates_are_expected, frameworks
 from tests.loopback import Reply, langchain_models
 from tests.stores.helpers import forking, wait_until
+from tests.wire.helpers import openai_client
 
 pytestmark = estimates_are_expected
 
@@ -136,3 +141,60 @@ def test_a_stream_of_japanese_with_no_usage_is_estimated_within_two_times(provid
     with framework.Handler(**RATES) as handler:
         list(framework(provider, max_tokens=8000).stream())
     assert tokens / 2 < handler.tracker.usage.output_tokens < tokens * 2
+
+
+DENSE_PROMPT = "many words " * 2000  # The provider below counts far more tokens than is usual.
+INPUT_ONLY = {"input_rate": 1e-5, "output_rate": 0}
+
+
+@frameworks
+@pytest.mark.parametrize("watch", ["calls", "off"])
+def test_before_limit_holds_when_every_reply_to_a_long_prompt_is_lost(provider, framework, watch):
+    provider.reply = Reply(input_tokens=15_000, drop=True)
+    handler = framework.Handler(**INPUT_ONLY, max_cost=1, stop="before_limit", watch=watch)
+    with pytest.raises(BudgetExceededError), handler:  # noqa: PT012
+        for _ in range(30):
+            with contextlib.suppress(openai.APIConnectionError):
+                framework(provider).ask(DENSE_PROMPT)
+    assert 0.5 < provider.cost(input=1e-5, output=0) <= handler.tracker.total_cost <= 1
+
+
+def test_a_lapsed_reservation_keeps_room_for_its_input_under_before_limit():
+    tracker = CostTracker(max_cost=1)
+    call = started(metered(tracker, **INPUT_ONLY, stop="before_limit"), text=DENSE_PROMPT)
+    reserved = tracker.reserved
+    [route] = call.routes
+    route.client.books.renew(route.root, [route.hold.id], -1)
+    assert (tracker.reserved, tracker.estimated_part) == (0, reserved)
+    call.release()
+
+
+@frameworks
+def test_a_lost_request_is_not_priced_at_the_cache_hit_that_it_gave_its_retry(provider, framework):
+    counts = {"input_tokens": 5000, "output_tokens": 10}
+    provider.script(Reply(**counts, drop=True), Reply(**counts, cache_read_tokens=5000))
+    rates = {"input": 1e-5, "output": 0, "cache_read": 1e-6}
+    with framework.Handler(rates=Rates(**rates)) as handler:
+        framework(provider, max_retries=1).ask(DENSE_PROMPT)
+    assert handler.tracker.total_cost == provider.cost(**rates) == 0.055
+
+
+def test_a_timeout_is_booked_at_the_limit_that_was_sent():
+    handler = metered()
+    call = started(handler, limit=None)
+    call.sending(Request("m", Content(["hello"]), output_limit=50))
+    call.fail(TimeoutError())
+    assert handler.tracker.total_cost == 0.05
+
+
+def test_a_jobs_last_figures_give_their_warnings(provider):
+    provider.replay(json.dumps(QUEUED), "application/json")
+    with LangChainCostHandler(rates={"gpt-4o": Rates(input=0, output=0.001)}) as handler:
+        langchain_models.openai_responses(provider, max_tokens=1000).invoke("Hi", background=True)
+    usage = {"input_tokens": 10, "output_tokens": 20, "total_tokens": 30}
+    done = QUEUED | {"status": "completed", "model": "o3", "usage": usage}
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=done))
+    client = openai_client(provider, http_client=httpx2.Client(transport=transport))
+    with pytest.warns(CostWarning, match="'o3' did the work"):
+        client.responses.retrieve("resp_1")
+    assert handler.tracker.total_cost == 0.02

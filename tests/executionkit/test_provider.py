@@ -196,3 +196,20 @@ async def test_a_body_that_is_cut_is_an_estimate(provider, hasty_client):
         await metered.complete(HELLO)
     assert metered.tracker.usage.llm_calls == len(provider.bill) == 1
     assert metered.tracker.estimated_part > 0
+
+
+async def test_before_limit_lowers_every_spelling_of_the_limit(provider, client):
+    metered = MeteredProvider(client, max_cost=0.1, stop="before_limit", **RATES)
+    await metered.complete(HELLO, max_completion_tokens=9000)
+    [sent] = provider.requests
+    assert sent["max_completion_tokens"] == sent["max_tokens"] < 100
+
+
+@pytest.mark.filterwarnings("ignore:The cost of a call.*is an estimate")
+async def test_on_refusal_hears_the_error_that_cuts_a_stream(provider, client):
+    provider.reply = Reply(output_tokens=200)
+    metered, heard = MeteredProvider(client, max_cost=0.05, **RATES), []
+    metered.tracker.on_refusal(heard.append)
+    with pytest.raises(BudgetExceededError, match="was cut") as caught:
+        [text async for text in metered.stream(HELLO)]
+    assert [str(error) for error in heard] == [str(caught.value)]
