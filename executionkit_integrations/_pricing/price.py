@@ -121,8 +121,10 @@ class RatePrice:
             if usage.input_tokens > threshold:
                 price = dearer
         tokens = _tokens_by_rate(usage)
-        fine = sum(count * price._rates[name] for name, count in tokens.items()) * factor
-        fine += usage.searches * price._rates["per_search"]
+        token_cost = 0
+        for name, count in tokens.items():
+            token_cost += count * price._rates[name]
+        fine = token_cost * factor + usage.searches * price._rates["per_search"]
         if not is_pass:
             fine += price._rates["per_request"]
         warnings += price._missing_rates(tokens | {"per_search": usage.searches})

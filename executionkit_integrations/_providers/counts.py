@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from .._values.usage import CallUsage, Reply
@@ -54,7 +55,7 @@ def read_counts(
     unknown: tuple[str, ...] = ()
     if others:
         unknown = unknown_fields(others)
-        tiers = [*tiers, *map(others.get, TIERS)]
+        tiers = [*tiers, *(others[name] for name in TIERS if name in others)]
         counts["stated_cost"] = _stated_cost(others)
     counted = CallUsage(**counts, service_tiers=_tier_names(tiers))
     counted, adds_up = _reconcile(counted, total, shape)
@@ -83,8 +84,13 @@ def usage_kept_apart(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     """The paths of these that hold a count or cost, unless they are known to be harmless."""
-    paths = [path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path)]
+    paths = [path for path, value in flat.items() if not _is_harmless(path) and amount(value)]
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
+
+
+@lru_cache(maxsize=512)
+def _is_harmless(path: str) -> bool:
+    return HARMLESS.fullmatch(path) is not None
 
 
 def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
@@ -184,7 +190,7 @@ def _tier_names(tiers: Iterable[Any]) -> tuple[str, ...]:
 
 
 def _stated_cost(flat: Mapping[str, Any]) -> float | str | None:
-    costs = (amount(flat.get(path)) for path in STATED_COSTS)
+    costs = [amount(flat[path]) for path in STATED_COSTS if path in flat]
     cost = next((each for each in costs if each is not None), None)
     if cost is None:
         ticks = amount(flat.get("cost_in_usd_ticks"))

@@ -141,18 +141,21 @@ class ReplyReader:
         self._is_running = False
         self._is_queued = False
         self._doubt = ""
-        for name, value in (headers or {}).items():
-            self._note_header(str(name).lower(), value)
+        if headers:
+            self._note_headers(headers)
 
     def feed(self, event: Any) -> None:
         try:
             outer = given_fields(unwrap(event))
-            inner = [given_fields(outer[name]) for name in _ENVELOPES if name in outer]
+            parts = [outer]
+            for name in _ENVELOPES:
+                if name in outer:
+                    parts.append(given_fields(outer[name]))
             # Bedrock's last event is called metadata. Elsewhere that holds the user's own labels.
             if "metadata" in outer and fields_of(part(outer["metadata"], "usage")):
-                inner.append(given_fields(outer["metadata"]))
+                parts.append(given_fields(outer["metadata"]))
             self._is_finished |= bool(_FINISH_REASONS.text(outer))
-            for fields in (outer, *inner):
+            for fields in parts:
                 self._note_names(fields)
                 self._tools.note(fields)
                 self._note_refusals(fields)
@@ -189,17 +192,19 @@ class ReplyReader:
             is_deployment=self._is_deployment,
         )
 
-    def _note_header(self, name: str, value: str) -> None:
-        if name in _COUNT_HEADERS:
-            self._usage[_COUNT_HEADERS[name]] = value
-        elif name in _TIER_HEADERS:
-            self._header_tiers.append(value)
-        elif name in _AZURE_HEADERS:
-            self._is_deployment = True
-        elif name == _ID_HEADER:
-            self._id = value
-        elif name == _COST_HEADER:
-            self.cost_in_header = amount(value)
+    def _note_headers(self, headers: Mapping[str, str]) -> None:
+        for given_name, value in headers.items():
+            name = str(given_name).lower()
+            if name in _COUNT_HEADERS:
+                self._usage[_COUNT_HEADERS[name]] = value
+            elif name in _TIER_HEADERS:
+                self._header_tiers.append(value)
+            elif name in _AZURE_HEADERS:
+                self._is_deployment = True
+            elif name == _ID_HEADER:
+                self._id = value
+            elif name == _COST_HEADER:
+                self.cost_in_header = amount(value)
 
     def _note_names(self, fields: Mapping[str, Any]) -> None:
         self._model = _MODEL_PREFIX.sub("", _MODELS.text(fields)) or self._model

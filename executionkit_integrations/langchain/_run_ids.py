@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from .._meter.meter import Meter
 from .._tracker.budget import BudgetId
@@ -46,15 +47,15 @@ class _Twin:
         return isinstance(other, _Twin) and other._identity == self._identity
 
 
-def number_of(run_id: Any) -> Hashable:
-    """What stands for an id. We hold no reference to a UUID, to see when LangChain drops it."""
-    number: Hashable = getattr(run_id, "int", run_id)
-    return number
+def copy_of(run_id: Any) -> Any:
+    """An id that can be kept, while we wait for LangChain to drop its own."""
+    return UUID(int=run_id.int) if isinstance(run_id, UUID) else run_id
 
 
 def key_of(run_id: Any, manager: Any = None) -> Hashable:
     """`manager` is the run's callback manager, if it is not the one that is calling us."""
-    key = number_of(run_id)
+    # We hold no reference to the id itself, so as to see when LangChain drops it.
+    key: Hashable = getattr(run_id, "int", run_id)
     if _ids_are_reused:
         twin = _Twin(key, manager or calling_manager())
         if twin in open_runs or twin in recent:

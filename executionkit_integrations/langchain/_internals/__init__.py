@@ -12,6 +12,7 @@ others: what other handlers hear
     Otherwise tracers miss the end of a refused run.
 models: a running model
     Reads the model, its keywords and its config. Otherwise "before_limit" gives a warning.
+    Reads whether it keeps its manager. Otherwise a run with no end is open while its id is kept.
     Reads the results of a batch that failed. Otherwise they are estimated, or there is a warning.
     Keeps a stream's frame on its run manager. Otherwise a silent stream counts as left unread.
     Changes the fields of our own copy of a model, and resolves a configurable model.

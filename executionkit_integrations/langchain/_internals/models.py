@@ -50,7 +50,7 @@ def calling_model(manager: object = None) -> Caller:
             return Caller(model, swallows_errors_at_end=True)
         keywords = frame.f_locals.get("kwargs")
         if keywords is not None:
-            keeps_manager = code.co_name in _RUNNING and manager in _managers_in(frame)
+            keeps_manager = code.co_name in _RUNNING and _keeps(frame, manager)
             return Caller(model, keywords, keeps_manager)
     return Caller()
 
@@ -182,6 +182,13 @@ def set_fields(model: Any, changes: dict[str, Any]) -> None:
 
 def _is_running_a_model(frame: FrameType) -> bool:
     return frame.f_code.co_name in _RUNNING and self_of(frame, BaseLanguageModel) is not None
+
+
+def _keeps(frame: FrameType, manager: object) -> bool:
+    """A text model's `generate` has a manager for each prompt, and other methods have one."""
+    variables = frame.f_locals
+    kept = variables.get("callback_managers") or [variables.get("callback_manager")]
+    return manager is not None and manager in kept
 
 
 def _managers_in(frame: FrameType) -> list[Any]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .dispatch import manager_in
-from .frames import stack
+from .dispatch import MANAGERS
+from .frames import self_of, stack
 
 _DISPATCHERS = ("handle_event", "_ahandle_event_for_handler")
 
@@ -26,7 +26,9 @@ def sender() -> Sender:
     is_callback = False
     for frame in stack(None):
         code = frame.f_code
-        if code.co_name in _DISPATCHERS or (code.co_name.startswith("on_") and manager_in(frame)):
+        if code.co_name.startswith("on_"):
+            is_callback |= self_of(frame, MANAGERS) is not None
+        elif code.co_name in _DISPATCHERS:
             is_callback = True
         if "run_manager" in code.co_varnames or "run_manager" in code.co_cellvars:
             manager = frame.f_locals.get("run_manager")
