@@ -147,7 +147,7 @@ class Tally(NamedTuple):
         )
 
     def plus(self, other: "Tally") -> "Tally":
-        return self._make(map(add, self, other))
+        return Tally._make(map(add, self, other))
 
     def minus(self, other: "Tally") -> "Tally":
-        return self._make(map(sub, self, other))
+        return Tally._make(map(sub, self, other))
