@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 import httpx
@@ -14,16 +16,20 @@ from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 from tests.loopback import Reply, langchain_models, llama_index_models
 from tests.loopback.server import Server
-from tests.providers.drivers import LlamaIndex
+from tests.providers.drivers import LangChain, LlamaIndex, run
 from tests.wire.helpers import (
     CHAT,
     RATES,
+    allows_estimates,
     assert_exact,
     bill,
     cost_warnings,
     gemini_client,
+    lose_every_second_reply,
     openai_client,
+    sync_and_async,
 )
+from tests.wire.test_retries import PROMPT
 
 
 @contextmanager
@@ -185,3 +191,84 @@ async def test_no_call_blocks_the_event_loop(provider):
     with blockbuster_ctx("executionkit_integrations"), handler:
         await make_async_calls()
     assert_exact(handler, provider)
+
+
+def test_the_first_handler_may_be_made_on_an_event_loop():
+    program = """
+import asyncio, warnings
+from blockbuster import blockbuster_ctx
+from executionkit_integrations import CostWarning
+from executionkit_integrations.langchain import LangChainCostHandler
+
+async def make_handler():
+    with blockbuster_ctx():
+        LangChainCostHandler(input_rate=1e-6, output_rate=1e-6)
+
+warnings.simplefilter("error", CostWarning)
+asyncio.run(make_handler())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+other_providers = pytest.mark.parametrize(
+    ("framework", "name"),
+    [
+        *((LangChain, name) for name in ("gemini", "cohere", "mistral", "groq")),
+        *((LlamaIndex, name) for name in ("gemini", "cohere", "mistral")),
+    ],
+)
+
+
+def with_default_retries(framework, name, provider):
+    """The class's own default, which the loopback's factories turn off."""
+    factory = getattr(framework.models, name)
+    field = type(factory(provider)).model_fields.get("max_retries")
+    return factory(provider, **({"max_retries": field.default} if field else {}))
+
+
+@allows_estimates
+@sync_and_async
+@pytest.mark.usefixtures("backoffs")
+@other_providers
+def test_the_cap_holds_when_every_second_reply_is_lost(provider, framework, name, awaited):
+    """Some of these retry a lost reply, and the rest leave that to their caller."""
+    lose_every_second_reply(provider, output_tokens=20)
+    model = with_default_retries(framework, name, provider)
+
+    async def acall_until_refused():
+        for _ in range(50):
+            with failing_unless_refused():
+                await framework.acall(model, PROMPT)
+
+    def call_until_refused():
+        for _ in range(50):
+            with failing_unless_refused():
+                framework.call(model, PROMPT)
+
+    with framework.handler(**RATES, max_cost=0.1) as handler, pytest.raises(BudgetExceededError):
+        asyncio.run(acall_until_refused()) if awaited else call_until_refused()
+    assert bill(provider) < 0.1 + bill(provider) / len(provider.bill)
+    assert handler.tracker.total_cost == pytest.approx(bill(provider), rel=0.1)
+    assert handler.tracker.status().reserved == 0
+
+
+@contextmanager
+def failing_unless_refused():
+    try:
+        yield
+    except BudgetExceededError:
+        raise
+    except Exception:
+        return
+
+
+@allows_estimates
+@pytest.mark.parametrize("way", ["sync", "async", "stream"])
+@other_providers
+def test_a_refusal_on_the_wire_reaches_the_caller_at_once(provider, framework, name, way, backoffs):
+    """The other framework's handler sees these calls only as requests."""
+    other = LlamaIndex if framework is LangChain else LangChain
+    model = with_default_retries(framework, name, provider)
+    with other.handler(**RATES, watch="all", max_cost=0), pytest.raises(BudgetExceededError):
+        run(framework, model, streamed=way == "stream", awaited=way == "async")
+    assert (provider.requests, backoffs) == ([], [])

@@ -1,0 +1,1 @@
+from tests.wire.conftest import backoffs  # noqa: F401 (It is a fixture.)
