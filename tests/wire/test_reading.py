@@ -299,3 +299,17 @@ def test_no_prompt_is_kept_by_a_connection_that_outlives_the_call(handler, way):
     assert handler.tracker.total_cost > 0
     kept = [each for each in gc.get_objects() if type(each) is Content]
     assert prompt not in repr([gc.get_referents(each) for each in kept])
+
+
+def test_a_direct_stream_that_is_cut_is_a_refusal(provider):
+    provider.reply = Reply(output_tokens=2000)
+    handler, refusals = LangChainCostHandler(**RATES, watch="all", max_cost=0.002), []
+    handler.tracker.on_refusal(refusals.append)
+    with (
+        provider.hold(after_chunks=80),
+        cost_warnings(),
+        pytest.raises(BudgetExceededError),
+        handler,
+    ):
+        call_openai(provider, streamed=True)
+    assert len(refusals) == 1
