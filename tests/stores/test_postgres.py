@@ -2,8 +2,10 @@
 
 import logging
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -261,6 +263,23 @@ def test_the_timeout_holds_for_a_frozen_server(postgres_server, is_connected):
     finally:
         postgres_server.thaw()
     assert eventually(lambda: settle(books, "call", "a", 1)) == 1
+
+
+def test_ctrl_c_interrupts_a_wait_for_a_frozen_server(postgres_server, caplog):
+    books = books_at(postgres_server.url, timeout=4)
+    eventually(lambda: settle(books, "1", "a", 1))
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    interrupt = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    postgres_server.freeze()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            interrupt.start()
+            settle(books, "2", "a", 1)
+    finally:
+        postgres_server.thaw()
+        signal.signal(signal.SIGUSR1, previous)
+    assert "cancellation failed" not in caplog.text
+    assert eventually(lambda: settle(books, "2", "a", 1)) == 2
 
 
 def test_the_server_gives_up_a_write_that_waits_for_a_lock(

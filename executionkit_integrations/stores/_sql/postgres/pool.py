@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import psycopg
-from psycopg import pq
+from psycopg import pq, waiting
 from psycopg.abc import PQGen
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import TupleRow
@@ -61,7 +61,9 @@ class Connection(psycopg.Connection[TupleRow]):
         return self
 
     def wait(self, gen: PQGen[T], *_: Any, **__: Any) -> T:
-        return super().wait(self._until_deadline(gen), _CHECK_SECONDS)
+        # On Ctrl-C, psycopg's own method asks the server to cancel. That stalls on a frozen one,
+        # and 3.2 then loses the interrupt to our timeout. `lend` closes the connection instead.
+        return waiting.wait(self._until_deadline(gen), self.pgconn.socket, _CHECK_SECONDS)
 
     def _until_deadline(self, exchange: PQGen[T]) -> PQGen[T]:
         try:
