@@ -14,6 +14,7 @@ from .compression import Decompressor, is_compressed
 from .framing import END_OF_STREAM, Document, Framing, ServerSentEvents, framing_for
 
 _NO_FIGURES = Reply()
+_LAST_EVENTS = (END_OF_STREAM + b"\n\n", END_OF_STREAM + b"\r\n\r\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +56,11 @@ class Body:
     def feed(self, chunk: bytes) -> list[str]:
         """Returns the text of each event that the chunk completes, if text is wanted."""
         if self._decompressor is None:
-            return self._read(chunk)
+            return [] if self._says_nothing(chunk) else self._read(chunk)
         return [text for piece in self._decompressor.feed(chunk) for text in self._read(piece)]
 
     def _read(self, chunk: bytes) -> list[str]:
-        if not chunk or self._says_nothing(chunk):
+        if not chunk:
             return []
         if self._framing is None:
             content_type = self._headers.get("content-type", "")
@@ -99,7 +100,7 @@ class Body:
             and self._reader is not None
             and not self._wants_text
             and self._framing.is_whole_events(chunk)
-            and END_OF_STREAM not in chunk
+            and not chunk.endswith(_LAST_EVENTS)
             and not may_matter(chunk)
         )
 

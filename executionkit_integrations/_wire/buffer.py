@@ -18,15 +18,14 @@ class Buffer:
     """Once it is full, it drops most of each long string and of each long list of numbers."""
 
     def __init__(self) -> None:
+        self.is_empty = True
         self.is_shortened = False
         self._text = bytearray()
-
-    def __bool__(self) -> bool:
-        return bool(self._text)
 
     def add(self, piece: bytes) -> None:
         """Raises ValueError if the document is too large even when shortened."""
         for start in range(0, len(piece), MOST_BYTES):
+            self.is_empty = False
             self._text += piece[start : start + MOST_BYTES]
             if len(self._text) > MOST_BYTES:
                 self.shorten()
@@ -41,6 +40,7 @@ class Buffer:
     def take(self) -> bytes:
         text = bytes(self._text)
         self._text.clear()
+        self.is_empty = True
         return text
 
 

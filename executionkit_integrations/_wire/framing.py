@@ -47,7 +47,7 @@ class Document:
         self._only_chunk: bytes | None = None
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._only_chunk = None if self._body else chunk
+        self._only_chunk = chunk if self._body.is_empty else None
         self._body.add(chunk)
         return iter(())
 
@@ -69,7 +69,7 @@ class Lines:
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         *whole, rest = chunk.split(b"\n")
-        if whole and self._line:
+        if whole and not self._line.is_empty:
             whole[0] = self._line.take() + whole[0]
         self._line.add(rest)
         return self._documents(whole)
@@ -88,7 +88,8 @@ class ServerSentEvents(Lines):
 
     def is_whole_events(self, chunk: bytes) -> bool:
         """Whether the chunk neither goes on with an event nor leaves one open."""
-        return not (self._line or self._data) and chunk.endswith((b"\n\n", b"\r\n\r\n"))
+        is_between_events = self._line.is_empty and self._data.is_empty
+        return is_between_events and chunk.endswith((b"\n\n", b"\r\n\r\n"))
 
     def _documents(self, lines: list[bytes]) -> Iterator[bytes]:
         for line in lines:
@@ -124,7 +125,7 @@ class ArrayItems:
         self._rest.add(text[taken:])
 
     def finish(self) -> Iterator[bytes]:
-        if self._item or self._rest.take().strip(b"[ \r\n\t") != b"]":
+        if not self._item.is_empty or self._rest.take().strip(b"[ \r\n\t") != b"]":
             raise ValueError("The array is cut.")
         return iter(())
 
