@@ -100,9 +100,11 @@ class Check:
         return Limit(key, period, self.max_cost, need, self.is_ceiling)
 
     def renews_at(self) -> datetime | None:
-        """When this cap stops refusing by itself. An override of 0 outlasts the period."""
-        is_blocked = self.balance.override == 0 and not self.is_ceiling
-        return None if is_blocked else self.budget.resets_at(self.slot)
+        """When this cap stops refusing by itself. None if a new period would have no room."""
+        without_credits = replace(self, balance=Balance(override=self.balance.override))
+        if without_credits.cap is not None and without_credits.cap < (self.need or 1):
+            return None
+        return self.budget.resets_at(self.slot)
 
     def exceeded(self, message: str, others: Sequence["Check"] = ()) -> BudgetExceededError:
         """The error whose message goes on from the budget's name.

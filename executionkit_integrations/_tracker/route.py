@@ -1,6 +1,6 @@
 """The budgets that one call counts in, grouped so that each group changes atomically."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from ..stores._types import Balance, Charge, Hold
 from .budget import Budget, BudgetId
 from .check import Check, Payer
 from .client import OpenCall, Settlement, new_id
-from .listeners import listening_to
+from .listeners import Callback, Callbacks, listening_to
 from .news import News
 
 
@@ -129,19 +129,16 @@ class Route:
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:
         for key, payer in self.payer_of.items():
-            callbacks = []
-            for listeners in listening_to(self.client, key):
-                for callback in listeners.of_calls:
-                    if callback not in callbacks:
-                        callbacks.append(callback)
+            listening = listening_to(self.client, key)
+            callbacks = _each_once(listeners.of_calls for listeners in listening)
             if callbacks:
                 news.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
 
     def tell_of_refusal(self, error: BudgetError, payers: Collection[Payer], news: News) -> None:
         """Tell the listeners of the budgets that these payers spend in."""
         for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
-            for listeners in listening_to(self.client, key):
-                news.add(listeners.of_refusals, error)
+            listening = listening_to(self.client, key)
+            news.add(_each_once(listeners.of_refusals for listeners in listening), error)
 
     def _path_under(self, key: str) -> str | None:
         """The innermost named budget through which the call reaches the budget of this key."""
@@ -169,6 +166,16 @@ def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> li
             routes[where].payer_of[budget.key] = payer
     # Memory comes first, because a refusal there costs no round trip.
     return [routes[where] for where in sorted(routes)]
+
+
+def _each_once(groups: Iterable[Callbacks]) -> list[Callback]:
+    """One function may have been given to several tracker objects of the same budget."""
+    callbacks: list[Callback] = []
+    for group in groups:
+        for callback in group:
+            if callback not in callbacks:  # Not a set, as a callback need not be hashable.
+                callbacks.append(callback)
+    return callbacks
 
 
 def _fill_in(checks: Sequence[Check], balances: Sequence[Balance]) -> None:

@@ -199,3 +199,9 @@ def test_before_limit_refuses_embeddings_that_an_inner_handler_would_leave_unpri
     assert started(
         outer, metered(), embedding=True
     ).is_reserved  # That one pays only its own budget.
+
+
+def test_a_reranker_with_no_rate_is_told_which_rate_it_needs():
+    handler = metered(embedding_rate=1e-6, max_cost=1, stop="before_limit")
+    with pytest.raises(UnknownModelError, match="per_search="):
+        started(handler, model="rerank-v3.5", embedding=True, limit=None)

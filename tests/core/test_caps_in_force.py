@@ -178,3 +178,11 @@ def test_a_name_is_free_only_while_no_paid_model_answers_for_it(provider, framew
         handler.max_cost = cap
         with handler:
             framework(provider).ask()
+
+
+@pytest.mark.parametrize(("cap", "stop"), [(0.05, "before_limit"), (0, "next_call")])
+def test_resets_at_is_none_for_a_call_that_no_period_has_room_for(provider, cap, stop):
+    tracker = CostTracker(name="acme", max_cost=cap, per="day")
+    tracker.credit(0.1)
+    error = refusal(provider, tracker, stop=stop)
+    assert (error.resets_at, "renews" in str(error), billed(provider)) == (None, False, 0.1)

@@ -149,3 +149,13 @@ def test_a_record_says_which_call_it_was(provider, store_url):
     assert [record.id for record in in_run] == [call.id, charge.id] != [call.id] * 2
     paths = {record.budget for record in in_company + in_run}
     assert paths == {'acme/"a/b"'} <= {row["budget"] for row in company.report("budget").to_dicts()}
+
+
+def test_a_function_on_two_objects_of_one_budget_hears_each_refusal_once():
+    company, heard = CostTracker(name="acme"), []
+    users = [company.child("ann", max_cost=1) for _ in range(2)]
+    for user in users:
+        user.on_refusal(heard.append)
+    with pytest.raises(BudgetExceededError) as caught:
+        users[0].charge(1)
+    assert heard == [caught.value]
