@@ -25,8 +25,9 @@ class Store(Protocol):
 
     - Making a store does no I/O. Each method is safe after a fork, and from many threads at
       once: up to 64 call `apply` together, and a far store overlaps or batches their trips.
-    - Only `apply` and `renew` write. No other method holds up a write for more than a moment,
-      so long listings are read in pages, and need not be a snapshot.
+    - Only `apply` and `renew` write, though any method may mend what the store has lost, unless
+      it was opened for reading. No other method holds up a write for more than a moment, so long
+      listings are read in pages, and need not be a snapshot.
     - Leases and expiry follow the store's own clock, not the calling process's.
     - A shared store remembers at least the latest 100,000 ended ids, and as many lapsed holds.
     - Every failure is a StoreUnavailableError within the store's timeout, with no password in it.
