@@ -1,5 +1,6 @@
 """Fixtures and rules for all the tests."""
 
+import gc
 import os
 import sys
 from importlib.metadata import distributions
@@ -54,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.path.is_relative_to(Path(__file__).parent / "real_model"):
                 item.add_marker(skip)
+
+
+def pytest_collection_finish():
+    # Many tests collect garbage, which is slow if it must go through all the frameworks' classes.
+    gc.freeze()
 
 
 def _markers_for_other_environments():
