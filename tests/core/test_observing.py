@@ -151,6 +151,28 @@ def test_a_record_says_which_call_it_was(provider, store_url):
     assert paths == {'acme/"a/b"'} <= {row["budget"] for row in company.report("budget").to_dicts()}
 
 
+@pytest.mark.filterwarnings("ignore:The cost of a call.*is an estimate")
+@pytest.mark.parametrize("caller", ["framework", "sdk"])
+def test_on_refusal_hears_once_of_a_stream_that_is_cut(provider, store_url, caller):
+    tracker = CostTracker(name="acme", max_cost=0.05, store=store_url)
+    heard, client = refusals_of(tracker), LangChain(provider)
+    request = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    handler = LangChainCostHandler(tracker, **RATES, watch="all")
+    with pytest.raises(BudgetExceededError) as caught, handler, provider.hold(after_chunks=80):
+        list(client.stream() if caller == "framework" else client.model.client.create(**request))
+    assert [str(error) for error in heard] == [str(caught.value)]
+
+
+@pytest.mark.filterwarnings("ignore:The cost of a call.*is an estimate")
+def test_on_refusal_hears_of_a_cut_that_a_credit_came_too_late_for(provider, sqlite_url):
+    tracker = CostTracker(name="acme", max_cost=0.05, store=sqlite_url)
+    heard = refusals_of(tracker)
+    with pytest.raises(BudgetExceededError), LangChainCostHandler(tracker, **RATES):  # noqa: PT012
+        for _ in LangChain(provider).stream():
+            tracker.credit(1, id="once")
+    assert len(heard) == 1
+
+
 def test_a_function_on_two_objects_of_one_budget_hears_each_refusal_once():
     company, heard = CostTracker(name="acme"), []
     users = [company.child("ann", max_cost=1) for _ in range(2)]
