@@ -78,9 +78,8 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def cheap_collections():
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
