@@ -49,16 +49,14 @@ def test_an_interrupt_at_any_line_of_a_call():
         made.end(Reply(CallUsage(10, 100)))
 
     call()
+    gc.collect()
     gc.freeze()  # So that each collection below is quick.
-    try:
-        for line_number in itertools.count():
-            before = company.usage.llm_calls
-            if not interrupted_at(line_number, call):
-                break
-            gc.collect()
-            assert (company.reserved, handler.tracker.reserved) == (0, 0), line_number
-            assert company.usage.llm_calls - before in (0, 1), line_number
-            assert company.total_cost == handler.tracker.total_cost, line_number
-    finally:
-        gc.unfreeze()
+    for line_number in itertools.count():
+        before = company.usage.llm_calls
+        if not interrupted_at(line_number, call):
+            break
+        gc.collect()
+        assert (company.reserved, handler.tracker.reserved) == (0, 0), line_number
+        assert company.usage.llm_calls - before in (0, 1), line_number
+        assert company.total_cost == handler.tracker.total_cost, line_number
     assert line_number > 100
