@@ -20,6 +20,11 @@ EXTRAS = list(nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optiona
 EVERYTHING = ("--editable", f".[{','.join(EXTRAS)}]")
 QUICKSTART_EXTRAS = "agents,llama-index"
 OLDEST_PYTHON, *NEWER_PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
+# These lean on frames, finalizers and event loops, which change from one Python to the next.
+INTERPRETER_TESTS = [
+    *("tests/core", "tests/executionkit", "tests/langchain", "tests/llama_index"),
+    *("-k", "not postgres and not redis"),
+]
 
 matrix = {"default": False, "tags": ["matrix"]}
 
@@ -72,9 +77,10 @@ def neighbours(session):
 
 @nox.session(python=NEWER_PYTHONS, **matrix)
 def pythons(session):
-    """Run the tests on a newer Python, without the slow ones on a real model."""
+    """Run the tests on the newest Python, and INTERPRETER_TESTS on those in between."""
     session.install(*EVERYTHING, "--group", "test")
-    run_pytest(session, "--ignore=tests/real_model", *session.posargs)
+    chosen = [] if session.python == NEWER_PYTHONS[-1] else INTERPRETER_TESTS
+    run_pytest(session, "--ignore=tests/real_model", *session.posargs or chosen)
 
 
 @nox.session(python=OLDEST_PYTHON, **matrix)

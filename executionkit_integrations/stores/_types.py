@@ -49,10 +49,10 @@ class Limit:
     period: str
     max_cost: int | None
     need: int | None  # It may be negative. None asks nothing, and only reads the balance.
-    is_fixed: bool = False  # Whether `max_cost` holds whatever the override and the credits.
+    is_ceiling: bool = False  # Whether `max_cost` holds whatever the override and the credits.
 
     def is_kept(self, balance: Balance) -> bool:
-        cap = self.max_cost if self.is_fixed else balance.cap_in_force(self.max_cost)
+        cap = self.max_cost if self.is_ceiling else balance.cap_in_force(self.max_cost)
         if cap is None or self.need is None:
             return True
         return balance.spent + balance.reserved + self.need <= cap

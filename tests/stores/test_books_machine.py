@@ -79,17 +79,19 @@ class Machine(RuleBasedStateMachine):
         at_worst=st.booleans(),
         period=st.sampled_from(PERIODS),
         max_cost=st.none() | amounts,
-        is_fixed=st.booleans(),
+        is_ceiling=st.booleans(),
         room=st.sampled_from([0, -1, 10**27]),
         lease=st.sampled_from([ALIVE, ENDED]),
     )
-    def reserve(self, call, path, slot, amount, at_worst, period, max_cost, is_fixed, room, lease):
+    def reserve(
+        self, call, path, slot, amount, at_worst, period, max_cost, is_ceiling, room, lease
+    ):
         budget = self.root + path
         expected = amount if at_worst else amount // 2
         hold = hold_for(call, budget, amount, expected=expected, slot=slot, hourly=True)
         before = self.balance(budget, period)
         cap = max_cost
-        if not is_fixed:
+        if not is_ceiling:
             cap = self.overrides.get(budget, max_cost)
             if cap is not None and before.override != 0:
                 cap += before.credits
@@ -97,7 +99,7 @@ class Machine(RuleBasedStateMachine):
         fits = cap is None or room >= 0
         known = call in {*self.open, *self.lapsed, *self.ended}
 
-        limit = Limit(budget, period, max_cost, need, is_fixed)
+        limit = Limit(budget, period, max_cost, need, is_ceiling)
         taken, found = self.books.reserve(hold, [limit], lease)
         assert taken == (known or fits)
         self.assert_same_money(found, [(budget, period)])

@@ -272,8 +272,8 @@ def test_ctrl_c_interrupts_a_wait_for_a_frozen_server(postgres_server, caplog):
     interrupt = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
     postgres_server.freeze()
     try:
+        interrupt.start()
         with pytest.raises(KeyboardInterrupt):
-            interrupt.start()
             settle(books, "2", "a", 1)
     finally:
         postgres_server.thaw()

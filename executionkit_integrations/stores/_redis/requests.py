@@ -56,7 +56,7 @@ class ApplyRequest:
                     period=check.period,
                     max_cost=_limbs(check.max_cost),
                     need=_limbs(check.need),
-                    is_fixed=check.is_fixed,
+                    is_ceiling=check.is_ceiling,
                 )
             case AtStage():
                 return _fields(kind="at_stage", id=check.id, stage=check.stage, shares=check.shares)

@@ -99,7 +99,7 @@ def descendants_of(budget: str) -> tuple[str, str]:
 def _checking(root: str, check: Check) -> Statement:
     match check:
         case Limit():
-            fields = _fields(check, "budget", "period", "max_cost", "need", "is_fixed")
+            fields = _fields(check, "budget", "period", "max_cost", "need", "is_ceiling")
             return Statement(CheckSql.LIMIT, fields)
         case AtStage() if check.shares is None:
             return Statement(CheckSql.AT_STAGE, {"root": root, **_fields(check, "id", "stage")})

@@ -7,7 +7,7 @@ function checks.limit(limit)
   balances[#balances + 1] = stored
   local total, reserved, override, credits = unpack(stored)
   local cap = limit.max_cost
-  if not limit.is_fixed then
+  if not limit.is_ceiling then
     if override then cap = {plus(override, 0, 0)} end
     local is_blocked = override and cap[1] == 0 and cap[2] == 0
     if cap and credits and not is_blocked then cap = {plus(credits, cap[1], cap[2])} end

@@ -19,7 +19,7 @@ BEGIN
                     balances := balances || row_to_json(balance);
                     -- This is Limit.is_kept. The comparison is null if there is no cap or no need.
                     cap := balance.cap_high * limb + balance.cap_low;
-                    IF given.is_fixed THEN
+                    IF given.is_ceiling THEN
                         cap := given.max_cost;
                     ELSIF cap IS DISTINCT FROM 0 THEN
                         cap := coalesce(cap, given.max_cost)

@@ -46,7 +46,7 @@ _PARAMETERS_BY_TYPE = {
         "sql root id stage record budget period name token label day model step other_step "
         "first_budget last_budget first_day last_day budgets periods days"
     ),
-    "boolean": "is_fixed is_every_period",
+    "boolean": "is_ceiling is_every_period",
     "numeric": "max_cost need",
     "double precision": "lease",
 }
