@@ -1,5 +1,7 @@
 """The fixtures that hand out empty stores."""
 
+import gc
+
 import pytest
 
 from tests.postgres_server import PgBouncer, PostgresServer
@@ -15,6 +17,7 @@ def shared_redis(tmp_path_factory):
 @pytest.fixture
 def redis_url(shared_redis):
     """The URL of an empty Redis."""
+    gc.collect()  # An earlier test's tracker at this URL would take this test's alerts.
     shared_redis.command("FLUSHALL")
     return shared_redis.url
 

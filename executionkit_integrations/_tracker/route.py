@@ -121,10 +121,10 @@ class Route:
         )
         if balances is None:
             # The store is slow to answer, so go by what it said at the start, plus this charge.
-            checks = [check.after(charge.tallies[check.budget.key]) for check in self.checks]
-        else:
-            _fill_in(checks, balances)
-            note_alerts(balances, news)
+            assumed = [check.after(charge.tallies[check.budget.key]) for check in self.checks]
+            return [check for check in assumed if check.is_reached]
+        _fill_in(checks, balances)
+        note_alerts(balances, news)
         return [check for check in checks if check.is_reached]
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from .._meter.meter import Meter
 from .._meter.request import Batch
@@ -27,12 +27,22 @@ class Prompts:
         self.counted_by: set[Meter] = set()  # The meters that have had a reply's usage.
         self.reached: BudgetExceededError | None = None
         self._options = options  # Keep the dict alive, so that its `id()` is not reused.
+        self._enders: WeakSet[asyncio.Task[Any]] = WeakSet()
         self._starters: list[asyncio.Task[Any]] = []
 
     def went_with_another(self, run: "Run") -> bool:
         """Whether this prompt was in a watched request that all its meters are charged for."""
         charged = {meter for each in self.watched for meter in each.call.meters}
         return run not in self.watched and charged.issuperset(run.call.meters)
+
+    def note_ending(self) -> None:
+        """In an async end callback, which LangChain runs in a task for each prompt."""
+        self._enders.update(filter(None, [asyncio.current_task()]))
+
+    async def let_others_end(self) -> None:
+        """An error stops `agenerate` at once, though other handlers may yet have to hear an end."""
+        if others := set(self._enders) - {asyncio.current_task()}:
+            await asyncio.wait(others)
 
     async def take_turn(self) -> object:
         """Wait for the prompt before this one to start. Returns the task that stands for all.

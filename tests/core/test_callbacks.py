@@ -1,7 +1,6 @@
 """Where users' callbacks run: in their caller's context, and in nobody else's way."""
 
 import asyncio
-import gc
 import threading
 from contextvars import ContextVar
 
@@ -19,12 +18,6 @@ WHO = ContextVar("who", default="nobody")
 @pytest.fixture(autouse=True)
 def replies_of_100_tokens(provider):
     provider.reply = Reply(output_tokens=100)
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_trackers():
-    """An earlier test's tracker of the same name and store would take this test's alerts."""
-    gc.collect()
 
 
 @frameworks

@@ -99,6 +99,7 @@ def test_no_reservation_stays(kind):
                 gc.collect()
             assert handler.tracker.reserved == 0
     assert interrupts > 50
+    gc.collect()  # A run that had reserved nothing yet is closed when it is freed.
 
 
 def test_a_block_settles_a_call_whose_interrupt_is_kept(provider, model, monkeypatch):

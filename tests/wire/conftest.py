@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 
 import anyio
@@ -12,6 +13,8 @@ def backoffs(monkeypatch):
 
     def shortened(sleep):
         def short_sleep(seconds, *args):
+            if threading.current_thread().name == "cost-keeper":  # An earlier test's.
+                return sleep(seconds)
             if seconds >= 0.2:
                 waits.append(seconds)
             return sleep(min(seconds, 0.001), *args)
