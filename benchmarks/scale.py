@@ -4,7 +4,9 @@ import asyncio
 import gc
 import sys
 
-from benchmarks.core_calls import RATES, USAGE, make_call, new_call
+import httpx
+
+from benchmarks.core_calls import RATES, USAGE, new_call
 from benchmarks.instant import InstantChat, InstantLLM
 from benchmarks.timing import Result, Work, compare, repeated
 from executionkit_integrations import CostTracker
@@ -12,9 +14,11 @@ from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 
-CALLS, BLOCKS, WAITERS = 1_000_000, 100_000, 10_000
+CALLS, BLOCKS, WAITERS = 1_000_000, 20_000, 10_000
 CAP = 10**6
 FLAT = 1.25
+REQUEST = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}]}
+REPLY = {"model": "gpt-4o", "usage": {"prompt_tokens": 1000, "completion_tokens": 100}}
 
 
 def measure() -> list[Result]:
@@ -29,19 +33,29 @@ def measure() -> list[Result]:
 
 
 def _many_calls() -> list[Result]:
-    used = Metered(max_cost=CAP, **RATES)
-    memory = _memory_kept(f"{CALLS:,} calls through the core", lambda: make_call(used), CALLS)
-    assert used.tracker.usage.llm_calls >= CALLS
+    """Each call is an HTTP request that the watcher reads, to a transport that answers at once."""
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=REPLY)))
+
+    def call():
+        client.post("http://model.test/v1/chat/completions", json=REQUEST)
+
+    def new_handler():
+        return LangChainCostHandler(max_cost=CAP, watch="all", **RATES)
+
+    with new_handler() as used:
+        memory = _memory_kept(f"{CALLS:,} calls through the watcher", call, CALLS)
+    assert used.tracker.usage.input_tokens == 1000 * (CALLS + 1)
 
     def more_calls(handler):
-        repeated(lambda: make_call(handler), 1000)()
+        with handler:
+            repeated(call, 100)()
 
     timed = compare(
         f"A call after {CALLS:,} others, against one on a new tracker",
         FLAT,
         lambda: more_calls(used),
-        lambda: more_calls(Metered(max_cost=CAP, **RATES)),
-        1000,
+        lambda: more_calls(new_handler()),
+        100,
     )
     return [timed, memory]
 
