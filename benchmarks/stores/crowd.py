@@ -5,8 +5,8 @@ A call among them
 
 The 20 dearest
     `report(by="budget", depth=1, top=20)` in a new process: its time and that process's peak
-    memory. Over all 30 days a store can read each user's total. Over 29 it must add up their
-    rows. Both are set against the release's time for the 29. It has no `top`, so it reports every
+    memory. Over all 30 days a store can read each user's total. Over the first 29 it must add
+    up their rows. Both are set against the release's time for the 29. It has no `top`, so it reports every
     user from the same data, and no Postgres store, so there its time on SQLite stands in.
 
 The longest that a call is held up
@@ -87,7 +87,7 @@ def _dearest(store: str, url: str, users: int, days: int, released_seconds: floa
 def _report_in(checkout: Path, url: str, days: int, options: str) -> tuple[float, float]:
     """The seconds and megabytes that the package in this folder takes."""
     script = _REPORT.format(options=options)
-    command = [sys.executable, "-c", script, url, _since(days), _since(1)]
+    command = [sys.executable, "-c", script, url, _since(DAYS), _since(DAYS + 1 - days)]
     printed = subprocess.run(command, cwd=checkout, check=True, stdout=subprocess.PIPE).stdout
     seconds, kilobytes = printed.split()
     return float(seconds), int(kilobytes) / 1000
