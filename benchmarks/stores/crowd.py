@@ -6,8 +6,9 @@ A call among them
 The 20 dearest
     `report(by="budget", depth=1, top=20)` in a new process: its time and that process's peak
     memory. Over all 30 days a store can read each user's total. Over the first 29 it must add
-    up their rows. Both are set against the release's time for the 29. It has no `top`, so it reports every
-    user from the same data, and no Postgres store, so there its time on SQLite stands in.
+    up their rows. Both are set against the release's time for the 29. It has no `top`, so it
+    reports every user from the same data, and no Postgres store, so there its time on SQLite
+    stands in.
 
 The longest that a call is held up
     A thread makes calls under the same root while its process runs that report, then resets the
