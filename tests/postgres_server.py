@@ -177,3 +177,8 @@ server_reset_query_always = 1
 
     def start(self):
         self._start(self._command, ready="process up")
+
+    def kill(self):
+        # PgBouncer has no handler for SIGQUIT, which a shell's background job starts out ignoring.
+        self._process.kill()
+        self._process.wait()
