@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal
 
 from .._providers.failures import is_timeout
-from .._tracker.news import News
+from .._tracker.notices import Notices
 from .._values.usage import CallUsage, Reply
 from . import estimates
 from .expense import Expense
@@ -101,22 +101,22 @@ class Attempts:
         self.last = Attempt(sent, of_the_call, is_retry=last is not None and answer is None)
         return self.last
 
-    def charge_lost(self, new_expense: Callable[[], Expense], news: News) -> None:
+    def charge_lost(self, new_expense: Callable[[], Expense], notices: Notices) -> None:
         """Book an estimate for each lost request that has none yet."""
         for lost in self.lost:
             lost.expense = lost.expense or new_expense()
             estimate = None if lost.expense.replies else lost.as_billed()
             if estimate:
-                lost.expense.book([estimate], news)
+                lost.expense.book([estimate], notices)
 
-    def correct_lost(self, last: Reply | None, news: News) -> None:
+    def correct_lost(self, last: Reply | None, notices: Notices) -> None:
         """At the call's end: improve those estimates, and only then tell subscribers of them."""
         while self.lost:
             lost = self.lost[0]
             if lost.expense:
                 if last and not last.doubt and not self.has_several_answers:
-                    lost.expense.book([lost.in_light_of(last)], news)
-                lost.expense.announce(news)
+                    lost.expense.book([lost.in_light_of(last)], notices)
+                lost.expense.announce(notices)
             del self.lost[0]  # One at a time, so that a repeat after an interrupt skips it.
 
     def on_the_wire(self) -> Reply | None:

@@ -7,7 +7,7 @@ from functools import reduce
 from .._pricing.quote import Quote
 from .._tracker.check import Check, Payer
 from .._tracker.client import new_id
-from .._tracker.news import News
+from .._tracker.notices import Notices
 from .._tracker.route import Route
 from .._values.errors import StoreUnavailableError
 from .._values.money import to_decimal
@@ -43,7 +43,7 @@ class Expense:
         self._rate_keys: dict[Payer, str | None] = {}
         self._warnings: list[tuple[Payer, str]] = []
 
-    def book(self, replies: Sequence[Reply], news: News) -> list[Check]:
+    def book(self, replies: Sequence[Reply], notices: Notices) -> list[Check]:
         """Make the books show what these replies cost. Returns the caps that are now reached.
 
         The first booking takes the place of the routes' holds, and a later one books the
@@ -56,7 +56,7 @@ class Expense:
         for route in self._routes:
             charge = route.charge(self.model, self._step, changes)
             try:
-                reached += route.settle(charge, self._id, news)
+                reached += route.settle(charge, self._id, notices)
             except StoreUnavailableError as error:
                 if not route.may_go_unchecked:
                     raise
@@ -68,16 +68,16 @@ class Expense:
             route.hold = None
         return reached
 
-    def announce(self, news: News) -> None:
-        """Add a record of what was booked since the last one to the news, with its warnings."""
+    def announce(self, notices: Notices) -> None:
+        """Add a record of what was booked since the last one to the notices, with its warnings."""
         for route in self._routes:
-            route.tell_subscribers(self._unannounced, news)
+            route.tell_subscribers(self._unannounced, notices)
         self._announced = self._booked
-        news.warnings += self._warnings
+        notices.warnings += self._warnings
         self._warnings = []
         for reply in self.replies:
             if reply.doubt:
-                self._warn_of_an_estimate(reply.doubt, news)
+                self._warn_of_an_estimate(reply.doubt, notices)
 
     def was_free(self, payer: Payer) -> bool:
         """Whether a free model was asked for, and no paid one answered."""
@@ -86,11 +86,11 @@ class Expense:
     def record(self, payer: Payer) -> CallRecord:
         return self._record_of(self._booked[payer], payer)
 
-    def _warn_of_an_estimate(self, doubt: str, news: News) -> None:
+    def _warn_of_an_estimate(self, doubt: str, notices: Notices) -> None:
         innermost = list(self._quotes)[-1]
         if self._booked[innermost].cost or not self._is_embedding:
             warning = f"The cost of a call to {quoted_model(self.model)} is an estimate: {doubt}"
-            news.warnings.append((innermost, warning))
+            notices.warnings.append((innermost, warning))
 
     def _unannounced(self, payer: Payer) -> CallRecord:
         return self._record_of(_difference(self._booked, self._announced)[payer], payer)

@@ -9,7 +9,7 @@ from typing import ClassVar, ParamSpec, Self, get_args
 
 from .._pricing.price_list import PriceList, RatesArgument
 from .._providers.tokens import Tokenizer
-from .._tracker import news
+from .._tracker import notices
 from .._tracker.check import Stop
 from .._tracker.executionkit_tracker import as_our_tracker
 from .._tracker.tracker import CostTracker
@@ -163,7 +163,7 @@ class Handler(Metered):
             raise block.swallowed
 
     async def __aenter__(self) -> Self:
-        news.collect_unawaited()
+        notices.collect_unawaited()
         return self.__enter__()
 
     async def __aexit__(
@@ -175,7 +175,7 @@ class Handler(Metered):
         try:
             self.__exit__(kind, error, traceback)
         finally:
-            await news.await_unawaited()
+            await notices.await_unawaited()
 
     def _set_block(self, block: Block | None) -> None:
         self._BLOCK.set(block)

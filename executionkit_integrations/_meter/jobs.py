@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from .._tracker.news import News
+from .._tracker.notices import Notices
 from .._values.usage import Reply
 from .expense import Expense
 
@@ -26,8 +26,8 @@ def correct(reply: Reply) -> None:
     if reply.is_queued or reply.is_running or not reply.usage:
         return
     if expense := _waiting.pop(reply.id, None):
-        news = News(uses_shared_store=True)
-        expense.book([*expense.replies[:-1], reply], news)
-        expense.announce(news)
-        news.tell()
-        news.warn()
+        notices = Notices(uses_shared_store=True)
+        expense.book([*expense.replies[:-1], reply], notices)
+        expense.announce(notices)
+        notices.tell()
+        notices.warn()

@@ -9,7 +9,7 @@ from .._pricing.quote import Quote
 from .._providers.tokens import Tokenizer
 from .._tracker.budget import Budget, BudgetId
 from .._tracker.check import Check, Payer, Stop, cap_reached
-from .._tracker.news import News
+from .._tracker.notices import Notices
 from .._tracker.route import routes_of
 from .._tracker.tracker import CostTracker
 from .._values.errors import BudgetError, StoreUnavailableError
@@ -77,7 +77,7 @@ class Meter(Payer):
         except StoreUnavailableError as failure:
             error = failure
         if error:
-            self._news_of(error).tell()
+            self._notices_of(error).tell()
             if not self.is_observer:
                 raise error
 
@@ -89,7 +89,7 @@ class Meter(Payer):
             if not (self.uses_shared_store and self.budget.tree.allows_when_down):
                 error = failure
         if error:
-            await self._news_of(error).atell()
+            await self._notices_of(error).atell()
             if not self.is_observer:
                 raise error
 
@@ -105,11 +105,11 @@ class Meter(Payer):
         outcome = "went on, under stop='never'" if self.is_observer else "was not run"
         return cap_reached(reached, f"{what} {outcome}.") if reached else None
 
-    def _news_of(self, error: BudgetError) -> News:
-        news = News(self.uses_shared_store)
+    def _notices_of(self, error: BudgetError) -> Notices:
+        notices = Notices(self.uses_shared_store)
         for route in routes_of([self]):
-            route.tell_of_refusal(error, [self], news)
-        return news
+            route.tell_of_refusal(error, [self], notices)
+        return notices
 
 
 class _Picked(Meter):

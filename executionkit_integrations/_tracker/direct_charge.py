@@ -14,7 +14,7 @@ from .._values.usage import Tally, Usage
 from .budget import Budget
 from .check import Payer, cap_reached
 from .client import new_id
-from .news import News
+from .notices import Notices
 from .route import routes_of
 
 # Holds one item until a charge has been spared. Copies of the context share the list.
@@ -28,7 +28,7 @@ class DirectCharge:
         if not isinstance(step, str):
             raise TypeError(f"step must be a str, not {type(step).__name__}.")
         units = to_units(amount, "amount")
-        self.news = News(budget.top.client.is_shared)
+        self.notices = Notices(budget.top.client.is_shared)
         self._payer = Payer(budget)
         self._routes = routes_of([self._payer])
         self._tally = Tally(cost=units, calls=1)
@@ -50,9 +50,9 @@ class DirectCharge:
         reached = []
         for route in self._routes:
             charge = route.charge("", self._record.step, {self._payer: self._tally})
-            reached += route.settle(charge, self._record.id, self.news)
+            reached += route.settle(charge, self._record.id, self.notices)
         for route in self._routes:
-            route.tell_subscribers(lambda _: self._record, self.news)
+            route.tell_subscribers(lambda _: self._record, self.notices)
         if not reached:
             return None
         if self._spared:
@@ -60,7 +60,7 @@ class DirectCharge:
             return None
         error = cap_reached(reached, "The charge that got there was recorded.")
         for route in self._routes:
-            route.tell_of_refusal(error, [self._payer], self.news)
+            route.tell_of_refusal(error, [self._payer], self.notices)
         return error
 
 

@@ -14,7 +14,7 @@ from .budget import Budget, BudgetId
 from .check import Check, Payer
 from .client import OpenCall, Settlement, new_id
 from .listeners import Callback, Callbacks, Listeners, listening_to
-from .news import News
+from .notices import Notices
 
 
 class Route:
@@ -89,12 +89,12 @@ class Route:
             retention = max(retention, budget.tree.retention_seconds)
         return Charge(self.slot, hourly, self.slot.hour + retention, model, step, by_budget, labels)
 
-    def settle(self, charge: Charge, charge_id: str, news: News) -> list[Check]:
+    def settle(self, charge: Charge, charge_id: str, notices: Notices) -> list[Check]:
         """Book a charge in place of the hold, if there is one. Returns the caps now reached.
 
         Args:
             charge_id: Makes a repeat harmless where there is no hold, whose id does that.
-            news: Gets the alerts that are now due.
+            notices: Gets the alerts that are now due.
         """
         # A cap is judged in the present period, though the cost belongs to the one it began in.
         checks = self.new_checks()
@@ -103,7 +103,7 @@ class Route:
         if alerting:
             accounts += [listeners.budget.account(charge.slot) for listeners in alerting]
             if self.client.is_shared:
-                on_late = news.later(partial(_note_alerts, alerting, charge))
+                on_late = notices.later(partial(_note_alerts, alerting, charge))
         settled_id = self.hold.id if self.hold else charge_id
         balances = self.client.settle(
             Settlement(self.root, settled_id, self.hold, charge, accounts, on_late)
@@ -114,23 +114,25 @@ class Route:
         else:
             _fill_in(checks, balances)
             if alerting:
-                _note_alerts(alerting, charge, balances, news)
+                _note_alerts(alerting, charge, balances, notices)
         return [check for check in checks if check.is_reached]
 
-    def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], news: News) -> None:
+    def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], notices: Notices) -> None:
         if not self.client.listeners:
             return
         for key, payer in self.payer_of.items():
             listening = listening_to(self.client, key)
             callbacks = _each_once(listeners.of_calls for listeners in listening)
             if callbacks:
-                news.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
+                notices.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
 
-    def tell_of_refusal(self, error: BudgetError, payers: Collection[Payer], news: News) -> None:
+    def tell_of_refusal(
+        self, error: BudgetError, payers: Collection[Payer], notices: Notices
+    ) -> None:
         """Tell the listeners of the budgets that these payers spend in."""
         for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
             listening = listening_to(self.client, key)
-            news.add(_each_once(listeners.of_refusals for listeners in listening), error)
+            notices.add(_each_once(listeners.of_refusals for listeners in listening), error)
 
     def _alerting(self) -> list[Listeners]:
         listening = (each for key in self.payer_of for each in listening_to(self.client, key))
@@ -176,11 +178,11 @@ def _each_once(groups: Iterable[Callbacks]) -> list[Callback]:
 
 
 def _note_alerts(
-    alerting: list[Listeners], charge: Charge, balances: list[Balance], news: News
+    alerting: list[Listeners], charge: Charge, balances: list[Balance], notices: Notices
 ) -> None:
     """The last of the balances are those of the budgets that have alerts."""
     for listeners, balance in zip(alerting, balances[-len(alerting) :], strict=True):
-        news.add_alerts(listeners, charge, balance)
+        notices.add_alerts(listeners, charge, balance)
 
 
 def _accounts_of(checks: Sequence[Check]) -> list[Account]:

@@ -25,11 +25,11 @@ _LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain call
 _FAILED = "A tracker's callback failed. The totals are not affected."
 
 # An `async with handler:` block collects here the callbacks that its calls could not await.
-_UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_news", default=None)
+_UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_notices", default=None)
 _running: set[Future[None]] = set()  # An event loop refers to its tasks only weakly.
 
 
-class News:
+class Notices:
     """The callbacks that one call has made due. They are told once its money is settled."""
 
     def __init__(self, uses_shared_store: bool) -> None:
@@ -101,15 +101,15 @@ class News:
         for payer, warning in self.warnings:
             payer.warn(warning)
 
-    def later(self, note: Callable[[T, "News"], None]) -> Callable[[T], None]:
-        """For a settle that a shared store lands late: a function that notes its news and tells."""
+    def later(self, note: Callable[[T, "Notices"], None]) -> Callable[[T], None]:
+        """For a settle that a shared store lands late: a function that notes its notices and tells."""
         context, loop = self._context, self._loop
 
         def on_landing(result: T) -> None:
-            news = News(uses_shared_store=True)
-            note(result, news)
-            if news._due:
-                _on_a_new_thread(lambda: news._call_all(loop), context.copy())
+            notices = Notices(uses_shared_store=True)
+            note(result, notices)
+            if notices._due:
+                _on_a_new_thread(lambda: notices._call_all(loop), context.copy())
 
         return on_landing
 
