@@ -1,74 +1,83 @@
-"""Runs the released package beside this one, so that tests can compare the two."""
+"""Runs the released packages beside this one, so that tests can compare them."""
 
 import pickle
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-RELEASE = "00a8d54"
+FIRST, LATEST = "00a8d54", "cc206ae"
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 
+# Postgres, credits and overrides came with the latest release.
+LATEST_STORES = [(LATEST, "sqlite"), (LATEST, "redis"), (LATEST, "postgres")]
+ALL_STORES = [(FIRST, "sqlite"), (FIRST, "redis"), *LATEST_STORES]
+
+on_every_store = pytest.mark.parametrize(("released", "store"), ALL_STORES, indirect=True)
+on_latest_stores = pytest.mark.parametrize(("released", "store"), LATEST_STORES, indirect=True)
+
 
 class ReleasedWorker:
-    """Runs the functions of `programs` in a process that has the released package."""
+    """Runs the functions of `programs` in a process that has a released package."""
 
     def __init__(self, process):
         self._process = process
 
     def run(self, program, *arguments):
-        pickle.dump((program, arguments), self._process.stdin)
+        return self._send((program, arguments))
+
+    def kill(self):
+        """End the process with no clean-up. The next program runs in a new one."""
+        self._send(None)
+
+    def _send(self, request):
+        pickle.dump(request, self._process.stdin)
         self._process.stdin.flush()
         result, failure = pickle.load(self._process.stdout)
         assert failure is None, f"The released package failed:\n{failure}"
         return result
 
 
-class CurrentWorker:
-    """Runs them here, with this commit's package."""
-
-    def run(self, program, *arguments):
-        return program(*arguments)
-
-
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("release")
-    _export_release(directory)
-    shutil.copytree(HERE, directory / "tests" / "release")
-    # `-m` puts the working directory first on the path, so the exported package is imported.
-    command = [sys.executable, "-m", "tests.release.worker"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=directory, **pipes) as process:
-        yield ReleasedWorker(process)
-        process.kill()
+def worker_of(tmp_path_factory):
+    @cache
+    def start(release):
+        directory = tmp_path_factory.mktemp(release)
+        _export(release, directory)
+        shutil.copytree(HERE, directory / "tests" / "release", dirs_exist_ok=True)
+        # `-m` puts the working directory first on the path, so the exported package is imported.
+        command = [sys.executable, "-m", "tests.release.worker"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = processes.enter_context(subprocess.Popen(command, cwd=directory, **pipes))
+        return ReleasedWorker(process)
+
+    with ExitStack() as processes:
+        yield start
 
 
 @pytest.fixture
-def current():
-    return CurrentWorker()
+def released(request, worker_of):
+    worker = worker_of(request.param)
+    yield worker
+    worker.kill()
 
 
-@pytest.fixture(params=["released first", "current first"])
-def workers(request, released, current):
-    """A worker of each version, in each order."""
-    return (released, current) if request.param == "released first" else (current, released)
-
-
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture
 def store(request):
-    """The URL of an empty store, for each kind that the release has."""
+    """The URL of an empty store."""
     return request.getfixturevalue(f"{request.param}_url")
 
 
-def _export_release(directory):
+def _export(release, directory):
     if not shutil.which("git"):
         pytest.skip("git is needed to export the released package")
     archive = directory / "release.tar"
-    command = ["git", "archive", f"--output={archive}", RELEASE]
+    command = ["git", "archive", f"--output={archive}", release]
     if subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip(f"This checkout's history does not reach the release, {RELEASE}")
+        pytest.skip(f"This checkout's history does not reach the release {release}")
     subprocess.run(["tar", "-xf", archive], cwd=directory, check=True)

@@ -1,4 +1,4 @@
-"""Programs written against the release. Either version runs them, so they return plain data."""
+"""Programs written against the releases. Any version runs them, so they return plain data."""
 
 import contextlib
 import dataclasses
@@ -6,8 +6,9 @@ import gc
 import io
 import runpy
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from unittest import mock
 
 from executionkit_integrations import BudgetError, CostTracker
@@ -22,12 +23,13 @@ _CHILDREN = {
     "drafts": {"max_cost": 5, "per": "hour"},
     "bob": {"per": "week"},
 }
-_open_calls = []
+PERIODS = (None, "month", "week", "day", "hour")
+GROUPINGS = ("model", "step", "budget", "day", ("budget", "day", "model", "step"))
 
 
-def budget(store, names=(), max_cost=500):
+def budget(store, names=(), max_cost=500, per="month"):
     tracker = CostTracker(
-        name="acme", max_cost=max_cost, per="month", timezone="Asia/Kolkata", store=store
+        name="acme", max_cost=max_cost, per=per, timezone="Asia/Kolkata", store=store
     )
     for name in names:
         tracker = tracker.child(name, **_CHILDREN.get(name, {}))
@@ -38,37 +40,47 @@ def charge(store, names, amount, step=""):
     budget(store, names).charge(amount, step=step)
 
 
+def credit(store, names, amount, id):
+    budget(store, names).credit(amount, id=id)
+
+
+def override_cap(store, names, amount):
+    budget(store, names).override_cap(amount)
+
+
 def reset(store, names):
     budget(store, names).reset()
 
 
-def ask(store, provider_url, names=(), max_cost=500, stop="next_call"):
-    """Make one call. Returns the name of the error that refused it, if one did."""
-    handler = LangChainCostHandler(budget(store, names, max_cost), stop=stop, max_wait=0, **RATES)
+def ask(store, provider_url, names=()):
+    """Make one call. Returns the error that refused it, if one did, as text."""
+    handler = LangChainCostHandler(budget(store, names), max_wait=0, **RATES)
     model = langchain_models.openai_chat(provider_url, max_tokens=90, callbacks=[handler])
     try:
         model.invoke("Hello")
     except BudgetError as error:
-        return type(error).__name__
+        return f"{type(error).__name__}: {error}"
     return None
 
 
 def start_asking(*arguments):
-    pool = ThreadPoolExecutor(1)
-    _open_calls.append(pool.submit(ask, *arguments))
-    pool.shutdown(wait=False)
+    threading.Thread(target=ask, args=arguments, daemon=True).start()
 
 
-def finish_asking():
-    return _open_calls.pop().result()
+def set_released_lease(seconds):
+    """Only a released package runs this. Each keeps the figure in a module of its own."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("executionkit_integrations.") and hasattr(module, "LEASE_SECONDS"):
+            module.LEASE_SECONDS = seconds
 
 
 def alerts_fired_by_a_charge(store, amount):
     gc.collect()  # An earlier test's tracker of the same name would otherwise hear the alert.
     tracker, fired = budget(store), []
-    tracker.alert(0.5, fired.append)
+    for fraction in (0.5, 0.8):
+        tracker.alert(fraction, lambda _, fraction=fraction: fired.append(fraction))
     tracker.charge(amount)
-    return len(fired)
+    return fired
 
 
 def write_history(store, provider_url):
@@ -82,21 +94,22 @@ def write_history(store, provider_url):
     CostTracker(name="large", store=store).charge("123456789012.000000000001")
 
 
-def status(store, names=()):
-    return dataclasses.asdict(budget(store, names).status())
+def status(store, names=(), per="month"):
+    """The fields that every release has."""
+    found = budget(store, names, per=per).status()
+    fields = ("total_cost", "estimated_part", "reserved", "remaining", "max_cost", "resets_at")
+    return {field: getattr(found, field) for field in fields} | dataclasses.asdict(found.usage)
 
 
 def reports(store):
-    """The status and the reports of every budget."""
-    found = {}
-    for names in BUDGETS:
-        tracker = budget(store, names)
-        found[names] = (status(store, names), str(tracker))
-        for by in ("model", "step", "budget", "day", ("budget", "day", "model", "step")):
-            for since in (None, "2000-01-01"):
-                report = tracker.report(by, since=since)
-                texts = (report.to_csv(), report.to_json(), repr(report))
-                found[names, by, since] = (report.total, report.to_dicts(), texts)
+    """The status and the reports of each budget, and of the root under each `per`."""
+    found = {"large": CostTracker(name="large", store=store).report().total}
+    for names, per in [*product(BUDGETS, ["month"]), *product([()], PERIODS)]:
+        tracker = budget(store, names, per=per)
+        found[names, per] = (status(store, names, per), str(tracker))
+        for by, since in product(GROUPINGS, [None, "2000-01-01"]):
+            report = tracker.report(by, since=since)
+            found[names, per, by, since] = (report.total, report.to_csv())
     return found
 
 

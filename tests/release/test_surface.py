@@ -1,24 +1,32 @@
 """Each released name, argument and field is still there, and means what it did."""
 
+from itertools import product
+
 import pytest
 
+from tests.release.conftest import FIRST, LATEST
 from tests.release.surface import MODULES, REQUIRED, describe
 
-# An error that is rebuilt from its message alone no longer claims a cap and a total of 0.
+# The arguments whose defaults have changed on purpose. The changelog gives the reasons.
 NEW_DEFAULTS = {
-    "BudgetExceededError": {"max_cost": "None", "spent": "None"},
+    "BudgetExceededError": {"max_cost", "spent"},
+    "LangChainCostHandler": {"watch"},
+    "LlamaIndexCostHandler": {"watch"},
 }
 
 
-@pytest.fixture(params=MODULES)
-def descriptions(request, released):
-    then = released.run(describe, request.param)
-    for name in then.keys() & NEW_DEFAULTS.keys():
-        then[name]["arguments"] = [
-            (argument, kind, NEW_DEFAULTS[name].get(argument, default))
-            for argument, kind, default in then[name]["arguments"]
+@pytest.fixture(scope="module", params=[FIRST, LATEST])
+def descriptions(request, worker_of):
+    then, now = {}, {}
+    for module in MODULES:
+        then |= worker_of(request.param).run(describe, module)
+        now |= describe(module)
+    for (name, changed), version in product(NEW_DEFAULTS.items(), [then, now]):
+        version[name]["arguments"] = [
+            (argument, kind, "changed" if argument in changed and default != REQUIRED else default)
+            for argument, kind, default in version[name]["arguments"]
         ]
-    return then, describe(request.param)
+    return then, now
 
 
 def having(key, descriptions):
