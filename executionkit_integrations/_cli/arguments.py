@@ -78,7 +78,12 @@ def _add_report(commands: _Commands) -> None:
     add("--until", metavar="YYYY-MM-DD", help="the last day")
     add("--depth", type=int, metavar="N", help="roll budgets up into the first N levels below")
     add("--top", type=int, metavar="N", help="keep the N dearest rows, and one for the rest")
-    add("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+    add(
+        "--format",
+        choices=("table", "csv", "json", "html"),
+        default="table",
+        help="html is one page, with charts (default: table)",
+    )
     add("--all", action="store_true", help="do not shorten a long table")
 
 

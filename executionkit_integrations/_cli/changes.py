@@ -7,7 +7,7 @@ from .._report.budgets import path_of
 from .._values.names import parent_of, root_of
 from ..stores._types import Label
 from .nodes import NO_LABEL, Node, calendar_named, current_period
-from .terminal import complain, confirm, show
+from .terminal import Progress, complain, confirm, show
 from .tree import no_such_budget
 from .tree_output import table_of_budget
 
@@ -53,7 +53,8 @@ def forget(books: Books, options: Namespace) -> None:
     _show(books, key, _label_of(books, key), "Before")
     if not (options.yes or confirm(f"Forget {path_of(key)} and every budget in it, for good?")):
         raise ValueError("Nothing was forgotten. Answer yes, or add --yes.")
-    books.forget(root_of(key), key)
+    with Progress("Forgetting"):
+        books.forget(root_of(key), key)
     _show(books, key, NO_LABEL, "After")
 
 

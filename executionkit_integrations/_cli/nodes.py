@@ -21,14 +21,30 @@ class Node:
     is_rest: bool = False  # Whether it stands for all the children that `--top` left out.
 
     @property
+    def period(self) -> str:
+        """The current period, in words."""
+        per = self.label.per
+        if per is None:
+            return "all time"
+        return "today" if per == "day" else f"this {per}"
+
+    @property
     def cap(self) -> int | None:
         return self.balance.cap_in_force(self.label.max_cost)
 
+    @property
+    def projected(self) -> int | None:
+        calendar = _calendar_of(self.label)
+        return calendar.projected(self.balance.spent, calendar.now(), self.label.per)
+
 
 def current_period(key: str, label: Label) -> CurrentPeriod:
+    return CurrentPeriod(key, _calendar_of(label).now(), label.per)
+
+
+def _calendar_of(label: Label) -> Calendar:
     """In UTC, if the label's time zone is not known here."""
-    calendar = calendar_named(label.timezone) or calendar_for("UTC")
-    return CurrentPeriod(key, calendar.now(), label.per)
+    return calendar_named(label.timezone) or calendar_for("UTC")
 
 
 @cache

@@ -4,44 +4,49 @@ from argparse import Namespace
 
 from .._books.books import Books
 from .._report.export import as_csv, as_json
+from .._report.html import as_html
 from .._report.report import Report
 from .._report.rows import break_down
-from .._report.table import MOST_ROWS, table_of
-from .terminal import complain, show
+from .._report.table import MOST_ROWS, Table, table_of
+from .page import overview, page_of
+from .terminal import Progress, complain, show
 from .tree import BudgetTree
 from .tree_output import FIELDS, MOST_CHILDREN, dicts_of, table_of_tree
 
 
 def report(books: Books, options: Namespace) -> None:
-    # A breakdown needs only the top budgets' periods, as the store sums what is below them.
-    tree = BudgetTree(books, options.budget, depth=0 if options.by else options.query.depth)
-    if options.by:
-        _show_breakdown(books, tree, options)
-    else:
-        _show_tree(tree, options)
+    with Progress("Reading the store"):
+        # Only the tree needs more than the top budgets, as the store sums what is below them.
+        is_tree = not options.by and options.format != "html"
+        tree = BudgetTree(books, options.budget, depth=options.query.depth if is_tree else 0)
+        if is_tree:
+            content = _tree(tree, options)
+        elif options.by:
+            content = _breakdown(books, tree, options)
+        else:
+            content = page_of(overview(books, tree, options.query))
+    show(content)
     for zone in tree.unknown_zones:
         complain(f"warning: The time zone {zone!r} is not known here, so UTC was used.")
 
 
-def _show_breakdown(books: Books, tree: BudgetTree, options: Namespace) -> None:
+def _breakdown(books: Books, tree: BudgetTree, options: Namespace) -> str | Table:
     breakdown = break_down(books, tree.tops(), options.query)
     if options.format == "csv":
-        show(Report(breakdown).to_csv())
-    elif options.format == "json":
-        show(Report(breakdown).to_json())
-    else:
-        show(table_of(breakdown, None if options.all else MOST_ROWS))
+        return Report(breakdown).to_csv()
+    if options.format == "json":
+        return Report(breakdown).to_json()
+    table = table_of(breakdown, None if options.all else MOST_ROWS)
+    return page_of(f"<section>{as_html(table)}</section>") if options.format == "html" else table
 
 
-def _show_tree(tree: BudgetTree, options: Namespace) -> None:
+def _tree(tree: BudgetTree, options: Namespace) -> str | Table:
     query = options.query
     nodes = tree.read(query.days, query.top)
     if options.format == "csv":
-        show(as_csv(FIELDS, dicts_of(nodes)))
-    elif options.format == "json":
-        show(as_json(dicts_of(nodes)))
-    elif nodes:
-        most_children = None if options.all or query.top else MOST_CHILDREN
-        show(table_of_tree(nodes, query.days, most_children))
-    else:
-        show("The store holds no budgets.")
+        return as_csv(FIELDS, dicts_of(nodes))
+    if options.format == "json":
+        return as_json(dicts_of(nodes))
+    if not nodes:
+        return "The store holds no budgets."
+    return table_of_tree(nodes, query.days, None if options.all or query.top else MOST_CHILDREN)

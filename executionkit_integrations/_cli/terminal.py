@@ -1,12 +1,55 @@
-"""Standard output, errors and questions."""
+"""Standard output, errors, questions and progress."""
 
 import os
 import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Self, TypeVar
 
 from .._report.table import Table, visible
 from .._report.text import as_text
 
 PROGRAM = "executionkit-cost"
+
+_REDRAW_SECONDS = 0.5
+
+T = TypeVar("T")
+
+
+class Progress:
+    """While its block lasts, a line on a terminal says how far a long task has come.
+
+    A thread draws it, so that it also moves while the store works on one long query.
+    """
+
+    def __init__(self, task: str) -> None:
+        self._task = visible(task)[:40]  # A line that wraps could not be drawn over.
+        self._count = 0
+        self._done = threading.Event()
+        self._drawer = threading.Thread(target=self._draw, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._drawer.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._drawer.join()
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self._count += 1
+            yield item
+
+    def _draw(self) -> None:
+        began, line = time.monotonic(), ""
+        while sys.stderr.isatty() and not self._done.wait(_REDRAW_SECONDS):
+            count = f" {self._count:,} so far," if self._count else ""
+            line = f"{self._task}:{count} {time.monotonic() - began:.0f} s"
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
 
 def show(content: str | Table) -> None:

@@ -8,7 +8,7 @@ from .._report.arguments import Days
 from .._report.budgets import path_of
 from .._report.export import figures_of
 from .._report.rows import rest_name
-from .._report.table import Column, Figures, Table, Words, amounts, in_use, shares
+from .._report.table import Column, Figures, Table, Words, amounts, in_use, rounded, shares
 from .._values.money import to_decimal
 from .._values.names import names_of, parent_of
 from .._values.usage import Tally
@@ -46,7 +46,7 @@ def table_of_tree(nodes: Sequence[Node], days: Days | None, most_children: int |
         notes.append("Some tokens had no rate, so they cost nothing here. See --by model.")
     shown = [line.node for line in lines]
     # A cap is for one period, so it says nothing about other days.
-    middle = _shares_of_total(shown, nodes) if days else _caps(shown)
+    middle = _shares_of_total(shown, nodes) if days else [*_caps(shown), *_projections(shown)]
     return Table(days.in_words() if days else "", _columns(lines, middle), False, notes)
 
 
@@ -74,9 +74,14 @@ def _caps(nodes: Sequence[Node]) -> list[Column]:
     return [
         amounts("cap", [node.cap for node in nodes]),
         *in_use([overrides, credits]),
-        Words("period", ["" if node.is_rest else _period_of(node) for node in nodes]),
+        Words("period", ["" if node.is_rest else node.period for node in nodes]),
         *shares("used", [(node.balance.spent, node.cap) for node in nodes]),
     ]
+
+
+def _projections(nodes: Sequence[Node]) -> list[Figures]:
+    projected = [node.projected for node in nodes]
+    return in_use([Figures("projected", [rounded(each) if each else "" for each in projected])])
 
 
 def _shares_of_total(shown: Sequence[Node], nodes: Sequence[Node]) -> Sequence[Column]:
@@ -85,13 +90,6 @@ def _shares_of_total(shown: Sequence[Node], nodes: Sequence[Node]) -> Sequence[C
     return shares(
         "share", [(node.balance.spent, None if node is _BLANK else total) for node in shown]
     )
-
-
-def _period_of(node: Node) -> str:
-    per = node.label.per
-    if per is None:
-        return "all time"
-    return "today" if per == "day" else f"this {per}"
 
 
 def _lines(nodes: Sequence[Node], most_children: int | None) -> Iterator[_Line]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._values.periods import FIRST_DAY, LAST_DAY
 
-DIMENSIONS = ("model", "step", "budget", "day")
+DIMENSIONS = ("model", "step", "budget", "day", "month")
 
 
 class Days(NamedTuple):
@@ -49,7 +49,8 @@ def _check_by(by: object) -> tuple[str, ...]:
         raise TypeError(f"by must be a name or a list of names, not {type(by).__name__}.")
     if not names or any(name not in DIMENSIONS for name in names):
         raise ValueError(
-            f"by must be 'model', 'step', 'budget' or 'day', or a list of them, not {by!r}."
+            "by must be 'model', 'step', 'budget', 'day' or 'month', or a list of them, "
+            f"not {by!r}."
         )
     return tuple(dict.fromkeys(names))
 

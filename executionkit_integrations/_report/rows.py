@@ -62,12 +62,13 @@ def sum_of(tallies: Iterable[Tally]) -> Tally:
 
 def _stored_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[Row]:
     is_this_hour = query.days is None and period.per == "hour"
+    wanted = {"day" if name == "month" else name for name in query.by}
     return books.sums(
         root_of(period.budget),
         period.budget,
         *(query.days or days_of(period.slot, period.per)),
         hour=period.slot.hour if is_this_hour else None,
-        by=[name for name in get_args(Grouping) if name in query.by],
+        by=[name for name in get_args(Grouping) if name in wanted],
         depth=query.depth if "budget" in query.by else 0,
     )
 
@@ -92,7 +93,8 @@ def _add_rows(sums: Sums, rows: Iterable[Row], top: str, by: Names) -> Tally:
 
 
 def _names_of(row: Row, budget: str, by: Names) -> Names:
-    return tuple(budget if name == "budget" else getattr(row, name) for name in by)
+    derived = {"budget": budget, "month": row.day[:7]}
+    return tuple(derived[name] if name in derived else getattr(row, name) for name in by)
 
 
 def _add_current_period(sums: Sums, books: Books, period: CurrentPeriod, query: Query) -> Tally:
@@ -117,11 +119,11 @@ def _dearest(sums: Sums, count: int | None) -> Sums:
 
 
 def _in_order(sums: Sums, by: Names) -> list[Names]:
-    """Grouped by each dimension in turn: days in order, and anything else dearest first."""
+    """Grouped by one dimension after another: dates in order, and anything else dearest first."""
     group_costs: Counter[Names] = Counter()
     for names, tally in sums.items():
         for length, dimension in enumerate(by, 1):
-            if dimension != "day":
+            if dimension not in ("day", "month"):
                 group_costs[names[:length]] += tally.cost
 
     def rank(names: Names) -> list[tuple[int, str]]:

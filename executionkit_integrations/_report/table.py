@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._values.money import format_share, to_decimal
+from .._values.money import SCALE, format_share, to_decimal
 from .._values.usage import Tally
 from .rows import NOT_ITEMIZED, Breakdown, Names, rest_name, sum_of
 
@@ -76,6 +76,13 @@ def amounts(heading: str, units: Sequence[int | None]) -> Figures:
     places = _decimal_places({abs(amount) for amount in units if amount})
     cells = ["" if amount is None else f"{to_decimal(amount):,.{places}f}" for amount in units]
     return Figures(heading, cells)
+
+
+def rounded(units: int) -> str:
+    """Two decimals, or as many as it takes to show two digits of a small amount."""
+    places = 2 if abs(units) >= SCALE // 10 else _UNIT_PLACES + 2 - len(str(abs(units)))
+    whole, _, fraction = f"{to_decimal(units):,.{places}f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0'):0<2}"
 
 
 def shares(heading: str, pairs: Sequence[tuple[int, int | None]]) -> tuple[Figures, Bars]:

@@ -139,6 +139,7 @@ class Budget:
             if cap is not None
         ]
         own, own_cap = balances[self], caps[self]
+        projected = self.tree.calendar.projected(own.spent, slot, self.per)
         return Status(
             name=self.name,
             total_cost=to_float(own.spent),
@@ -148,4 +149,5 @@ class Budget:
             max_cost=None if own_cap is None else to_float(own_cap),
             usage=own.tally.usage,
             resets_at=self.resets_at(slot),
+            projected=None if projected is None else to_float(projected),
         )

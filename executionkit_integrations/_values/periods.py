@@ -53,10 +53,23 @@ class Calendar:
             while self._slot_at(moment).hour <= slot.hour:
                 moment += _QUARTER_HOUR
         else:
-            next_day = datetime.fromisoformat(days_of(slot, per)[1]) + timedelta(days=1)
-            # The trip through a timestamp moves a midnight that the clocks skip.
-            moment = int(next_day.replace(tzinfo=self.zone).timestamp())
+            moment = self._midnight(days_of(slot, per)[1], days_later=1)
         return datetime.fromtimestamp(moment, self.zone)
+
+    def projected(self, spent: int, slot: Slot, per: Per | None) -> int | None:
+        """What the period that holds the slot comes to, at the pace so far."""
+        end = self.end_of(slot, per)
+        if end is None:
+            return None
+        start = slot.hour if per == "hour" else self._midnight(days_of(slot, per)[0])
+        length = int(end.timestamp()) - start
+        elapsed = min(max(int(time.time()) - start, 1), length)
+        return spent * length // elapsed
+
+    def _midnight(self, day: str, days_later: int = 0) -> int:
+        # The trip through a timestamp moves a midnight that the clocks skip.
+        local = datetime.fromisoformat(day) + timedelta(days=days_later)
+        return int(local.replace(tzinfo=self.zone).timestamp())
 
     def _slot_at(self, moment: int) -> Slot:
         local = datetime.fromtimestamp(moment, self.zone)

@@ -12,7 +12,8 @@ class Status:
     """A budget's current period, read at one moment.
 
     The fields are as on `CostTracker`, but `max_cost` is the cap in force: the override or else
-    the tracker's `max_cost`, plus credits.
+    the tracker's `max_cost`, plus credits. `projected` is the period's total at the pace so far,
+    and None with no `per`.
     """
 
     name: str | None
@@ -23,6 +24,7 @@ class Status:
     max_cost: float | None
     usage: Usage
     resets_at: datetime | None
+    projected: float | None = field(default=None, compare=False)  # It moves with the clock.
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,14 @@ def test_dates_are_inclusive_and_reach_past_periods(store_url, make_company):
     assert company.report(since="2031-03-13").to_dicts() == []
 
 
+def test_months_come_in_order(store_url, make_company):
+    report = make_company(store_url).report(["month", "model"], since="2031-01-01")
+    assert costs(report, "month", "model")[:2] == [
+        ("2031-02", "old", "0.7"),
+        ("2031-03", "big", "0.6"),
+    ]
+
+
 def test_an_hourly_budget_reports_this_hour(store_url, set_clock):
     tracker = CostTracker(name="t", per="hour", store=store_url)
     tracker.child("early").charge(1)
@@ -251,7 +259,7 @@ def test_the_largest_and_smallest_amounts_stay_exact(store_url):
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
-        ({"by": "user"}, ValueError, "by must be 'model', 'step', 'budget' or 'day'"),
+        ({"by": "user"}, ValueError, "by must be 'model', 'step', 'budget', 'day'"),
         ({"by": []}, ValueError, "by must be"),
         ({"by": None}, TypeError, "by must be a name or a list"),
         ({"since": "01/02/2031"}, ValueError, "since must be a date written as YYYY-MM-DD"),
