@@ -1,7 +1,8 @@
 """A model provider on loopback that keeps its own bill, for the real clients to call.
 
 Take the `provider` fixture, or write `with Provider() as provider:`. It speaks OpenAI (chat,
-Responses, completions, embeddings, Azure), Anthropic, Gemini, Bedrock Converse, Cohere and Ollama.
+Responses, completions, embeddings, Azure), Anthropic, Gemini, Bedrock, Cohere and Ollama,
+and OpenAI's images and audio. It accepts batches and other jobs, and bills each as one request.
 
 Models:
     from tests.loopback import langchain_models, llama_index_models
@@ -14,6 +15,11 @@ Replies (see `Reply`). One word is one token and one chunk; input is the request
     provider.reply = runaway(input_tokens=100, output_tokens=20)  # or react_runaway(...)
     provider.script(Reply(status=429), Reply(tool_calls=[ToolCall("add", {"a": 1})]))
     provider.replay(body, content_type)
+
+Like the real APIs, it answers in text where tools are forbidden (`request.forbids_tools`), and
+rejects tool calls with no result, and a limit that is not above a thinking budget:
+    provider.rejects_unanswered_calls = False
+    provider.rejects_stream_options = True     # as some compatible servers do
 
 What happened:
     provider.cost(input=3e-6, output=15e-6)    # exact; see `Bill.cost`

@@ -93,6 +93,7 @@ def work_out(request, reply):
         reasoning_tokens=reasoning * request.choices,
         audio_input_tokens=reply.audio_input_tokens,
         audio_output_tokens=min(reply.audio_output_tokens, output - reasoning) * request.choices,
+        image_input_tokens=reply.image_input_tokens,
         searches=reply.searches,
         tier=reply.tier,
     )
@@ -100,6 +101,10 @@ def work_out(request, reply):
         billed = BilledCall(
             api=billed.api, model=billed.model, embedding_tokens=billed.input_tokens
         )
+    if request.api == "openai-images":
+        billed = replace(billed, images=request.choices)
+    if reply.is_blocked:
+        billed = BilledCall(api=billed.api, model=billed.model)
     chunks = (len(words) + len(calls)) * request.choices
     return Answer(uuid4().hex, reply, words, calls, chunks, is_cut, billed)
 
@@ -115,6 +120,8 @@ def _input_tokens(request, reply):
 
 
 def _tool_calls(request, reply):
+    if request.forbids_tools:
+        return []
     wanted = reply.tool_calls
     if not wanted and request.forced_tool and reply.text is None:
         wanted = [ToolCall(None if request.forced_tool is True else request.forced_tool)]

@@ -18,6 +18,8 @@ class BilledCall:
     reasoning_tokens: int = 0
     audio_input_tokens: int = 0
     audio_output_tokens: int = 0
+    image_input_tokens: int = 0
+    images: int = 0
     embedding_tokens: int = 0
     searches: int = 0
     tier: str | None = None
@@ -54,6 +56,8 @@ class Bill(list):
     audio_input_tokens = _sum_of("audio_input_tokens")
     audio_output_tokens = _sum_of("audio_output_tokens")
     embedding_tokens = _sum_of("embedding_tokens")
+    image_input_tokens = _sum_of("image_input_tokens")
+    images = _sum_of("images")
     searches = _sum_of("searches")
 
     def where(self, **fields):
@@ -70,17 +74,22 @@ class Bill(list):
         cache_write_1h=None,
         audio_input=None,
         audio_output=None,
+        image_input=None,
         embedding=None,
         per_search=None,
         per_request=0,
+        per_image=0,
     ):
         """The float nearest to the exact cost at these per-token rates.
 
         Cache and audio rates fall back to `input` or `output`. Any other rate that the bill
         needs must be given, so that a test cannot price something at zero by mistake.
         """
+        media = self.audio_input_tokens + self.image_input_tokens
         lines = [
-            ("input", self.uncached_input_tokens - self.audio_input_tokens, [input]),
+            ("input", self.uncached_input_tokens - media, [input]),
+            ("image_input", self.image_input_tokens, [image_input, input]),
+            ("per_image", self.images, [per_image]),
             ("output", self.output_tokens - self.audio_output_tokens, [output]),
             ("cache_read", self.cache_read_tokens, [cache_read, input]),
             ("cache_write", self.cache_write_5m_tokens, [cache_write, input]),

@@ -26,8 +26,11 @@ class Exchange:
             self.reject(api, reply.status, "The test asked for this error.", reply.error)
         elif request.stream and not reply.raw:
             self._stream(api, request, answer)
+        elif reply.fails_after == 0:
+            self.reject(api, 200, "Overloaded", reply.error or api.error(529, "Overloaded"))
         else:
-            body, content_type = reply.raw or _as_json(api.whole(request, answer))
+            whole = reply.raw or api.whole(request, answer)
+            body, content_type = whole if isinstance(whole, tuple) else _as_json(whole)
             self._finish(self, answer.billed)
             self.connection.send_whole(200, content_type, body, drop=reply.drop)
 
@@ -47,6 +50,11 @@ class Exchange:
                 self._hurried.wait(reply.chunk_delay)
                 if self.connection.client_left() or (reply.drop and sent >= answer.chunks // 2):
                     self._finish(self, answer.billed_after(sent))
+                    return
+                if reply.fails_after == sent:
+                    self._finish(self, answer.billed_after(sent) if sent else None)
+                    self.connection.send_part(api.stream_error(request, answer).data)
+                    self.connection.end_stream()
                     return
             if is_tail:
                 self._finish(self, answer.billed)

@@ -61,10 +61,23 @@ def gemini(provider, **options):
 
 
 def bedrock(provider, **options):
-    from botocore.config import Config
     from langchain_aws import ChatBedrockConverse
 
-    return ChatBedrockConverse(
+    return _on_bedrock(ChatBedrockConverse, provider, options)
+
+
+def bedrock_invoke(provider, **options):
+    from langchain_aws import ChatBedrock
+
+    return _on_bedrock(
+        ChatBedrock, provider, {"provider": "anthropic", "beta_use_converse_api": False} | options
+    )
+
+
+def _on_bedrock(model_class, provider, options):
+    from botocore.config import Config
+
+    return model_class(
         endpoint_url=str(provider),
         region_name="us-east-1",
         aws_access_key_id=KEY,

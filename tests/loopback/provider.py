@@ -1,6 +1,5 @@
 """The provider as a test sees it."""
 
-import json
 import threading
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from .answer import work_out
 from .bill import Bill
 from .exchange import Exchange
 from .reply import Reply
-from .request import Rejected, Request
+from .request import Rejected, Request, parsed
 from .server import Server
 
 TIMEOUT = 60
@@ -25,6 +24,8 @@ class Provider:
         self.bill = Bill()
         self.requests = []
         self.peak_in_flight = 0
+        self.rejects_stream_options = False
+        self.rejects_unanswered_calls = True
         self._script = deque()
         self._changed = threading.Condition()
         self._in_flight = set()
@@ -117,16 +118,18 @@ class Provider:
     def _serve(self, connection):
         if (received := connection.read()) is None:
             return
-        path, body = received
+        path, headers, body = received
         if (api := apis.find(path)) is None:
             connection.send_whole(404, "text/plain", f"No API at {path}".encode())
             return
         exchange = Exchange(connection, checkpoint=self._checkpoint, finish=self._finish)
         try:
-            request = Request(json.loads(body))
+            request = Request(parsed(headers, body))
             request.api, request.path, request.size = api.NAME, path, len(body)
+            request.headers = headers
             try:
                 api.read(request)
+                self._check(request)
             except Rejected:
                 self.requests.append(request)
                 raise
@@ -138,6 +141,12 @@ class Provider:
         except Exception as fault:
             self._faults.append(fault)
             exchange.reject(api, 500, f"The loopback provider failed: {fault!r}")
+
+    def _check(self, request):
+        if self.rejects_stream_options and "stream_options" in request:
+            raise Rejected(400, "Unrecognized request argument supplied: stream_options")
+        if self.rejects_unanswered_calls and request.unanswered_calls:
+            raise Rejected(400, f"Tool calls have no results: {request.unanswered_calls}")
 
     def _begin(self, exchange, request):
         with self._changed:

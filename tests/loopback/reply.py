@@ -43,6 +43,9 @@ class Reply:
         headers: More HTTP headers.
         error: The body to send with `status`.
         drop: Close the connection half way.
+        fails_after: Send an error inside HTTP 200 after so many chunks. At 0 it is not billed,
+            and a reply that is not streamed is that error too.
+        is_blocked: On Bedrock, a guardrail blocks the prompt, and no tokens are billed.
         raw: A body and its content type, to send as they are.
     """
 
@@ -56,6 +59,7 @@ class Reply:
     reasoning_tokens: int = 0
     audio_input_tokens: int = 0
     audio_output_tokens: int = 0
+    image_input_tokens: int = 0
     searches: int = 0
     model: str | None = None
     tier: str | None = None
@@ -65,6 +69,8 @@ class Reply:
     chunk_delay: float = 0
     usage: str = "once"
     drop: bool = False
+    fails_after: int | None = None
+    is_blocked: bool = False
     raw: tuple[bytes, str] | None = None
     stated_usage: dict | None = None
     page_actions: Sequence[str] = ()

@@ -22,16 +22,16 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def read(self):
-        """The request's path and body, or None if the client left before it sent them."""
+        """The request's path, headers and body, or None if the client left before it sent them."""
         with suppress(OSError), self._socket.makefile("rb") as file:
-            first_line, length = file.readline(), 0
+            first_line, headers = file.readline(), {}
             while (line := file.readline()).strip():
-                name, _, value = line.partition(b":")
-                if name.lower() == b"content-length":
-                    length = int(value)
+                name, _, value = line.decode("latin-1").partition(":")
+                headers[name.lower()] = value.strip()
+            length = int(headers.get("content-length", 0))
             body = file.read(length)
             if line and len(body) == length:
-                return first_line.split()[1].decode(), body
+                return first_line.split()[1].decode(), headers, body
         return None
 
     def send_whole(self, status, content_type, body, *, drop=False):

@@ -1,5 +1,6 @@
 """Anthropic's messages."""
 
+from ..request import Rejected, unanswered
 from .frames import SSE, named_sse
 
 NAME = "anthropic"
@@ -16,6 +17,10 @@ def error(status, message):
 def read(request):
     request.model = request["model"]
     request.stream = bool(request.get("stream"))
+    read_messages(request)
+
+
+def read_messages(request):
     request.limit = request["max_tokens"]
     tools = request.get("tools") or ()
     request.tools = [(t["name"], t["input_schema"]) for t in tools if "input_schema" in t]
@@ -23,6 +28,34 @@ def read(request):
     request.forced_tool = choice.get("name") or choice.get("type") == "any" or None
     output = (request.get("output_config") or {}).get("format") or request.get("output_format")
     request.output_schema = output and output["schema"]
+    request.forbids_tools = choice.get("type") == "none"
+    request.unanswered_calls = unanswered(
+        request.get("messages", ()),
+        lambda message: _ids(message, "tool_use", "id"),
+        lambda message: _ids(message, "tool_result", "tool_use_id"),
+    )
+    check_thinking(request, request.get("thinking"))
+
+
+def check_thinking(request, thinking):
+    request.thinking_budget = (thinking or {}).get("budget_tokens", 0)
+    if request.thinking_budget and request.forced_tool:
+        raise Rejected(400, "Thinking may not be enabled when tool_choice forces tool use.")
+    if (
+        request.thinking_budget
+        and request.limit is not None
+        and request.limit <= request.thinking_budget
+    ):
+        raise Rejected(400, "`max_tokens` must be greater than `thinking.budget_tokens`.")
+
+
+def stream_error(request, answer):
+    return named_sse("error", error=error(529, "Overloaded")["error"])
+
+
+def _ids(message, kind, name):
+    blocks = message["content"] if isinstance(message["content"], list) else ()
+    return [block[name] for block in blocks if block["type"] == kind]
 
 
 def whole(request, answer):

@@ -6,6 +6,8 @@ import struct
 import zlib
 from urllib.parse import unquote
 
+from ..request import Rejected, unanswered
+from .anthropic import check_thinking
 from .frames import Frame
 
 NAME = "bedrock"
@@ -31,6 +33,28 @@ def read(request):
     request.forced_tool = choice.get("tool", {}).get("name") or "any" in choice or None
     if output := request.get("outputConfig", {}).get("textFormat"):
         request.output_schema = json.loads(output["structure"]["jsonSchema"]["schema"])
+    messages = request.get("messages", ())
+    if not config and any(_ids(each, "toolUse") + _ids(each, "toolResult") for each in messages):
+        raise Rejected(
+            400,
+            "The toolConfig field must be defined beside toolUse and toolResult.",
+        )
+    request.unanswered_calls = unanswered(
+        messages,
+        lambda message: _ids(message, "toolUse"),
+        lambda message: _ids(message, "toolResult"),
+    )
+    others = request.get("additionalModelRequestFields", {})
+    check_thinking(request, others.get("thinking") or others.get("reasoning_config"))
+
+
+def stream_error(request, answer):
+    kind = {":exception-type": "serviceUnavailableException", ":message-type": "exception"}
+    return Frame(encoded(kind, {"message": "Overloaded"}))
+
+
+def _ids(message, kind):
+    return [block[kind]["toolUseId"] for block in message["content"] if kind in block]
 
 
 def whole(request, answer):
@@ -62,7 +86,7 @@ def _tool(call):
 
 def _stop(answer):
     reason = answer.finish_reason(stop="end_turn", length="max_tokens", tool="tool_use")
-    return {"stopReason": reason}
+    return {"stopReason": "guardrail_intervened" if answer.reply.is_blocked else reason}
 
 
 def _metadata(answer):
@@ -90,12 +114,17 @@ def _usage(billed):
 
 
 def _event(kind, **fields):
+    values = {":event-type": kind, ":message-type": "event"}
+    return Frame(encoded(values, fields), kind == "contentBlockDelta")
+
+
+def encoded(values, fields):
     """One message in AWS's binary event stream encoding."""
-    values = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
+    values = {**values, ":content-type": "application/json"}
     headers = b"".join(_header(name.encode(), value.encode()) for name, value in values.items())
     payload = json.dumps(fields).encode()
     prelude = _with_checksum(struct.pack(">II", 16 + len(headers) + len(payload), len(headers)))
-    return Frame(_with_checksum(prelude + headers + payload), kind == "contentBlockDelta")
+    return _with_checksum(prelude + headers + payload)
 
 
 def _header(name, value):

@@ -2,6 +2,7 @@
 
 import re
 
+from ..request import unanswered
 from .frames import SSE, sse
 
 NAME = "gemini"
@@ -26,6 +27,12 @@ def read(request):
         for function in tool.get("functionDeclarations", ())
     ]
     calling = (request.get("toolConfig") or {}).get("functionCallingConfig", {})
+    request.forbids_tools = calling.get("mode") == "NONE"
+    request.unanswered_calls = unanswered(
+        request.get("contents", ()),
+        lambda content: _names(content, "functionCall"),
+        lambda content: _names(content, "functionResponse"),
+    )
     if calling.get("mode") == "ANY":
         request.forced_tool = (calling.get("allowedFunctionNames") or [True])[0]
     if config.get("responseMimeType") == "application/json":
@@ -48,6 +55,14 @@ def stream(request, answer):
             payload = _response(answer, [_candidate(index, [part])], answer.billed_after(sent))
             yield sse(payload, is_chunk=True)
     yield sse(_last(request, answer, [{"text": ""}]))
+
+
+def stream_error(request, answer):
+    return sse(error(503, "Overloaded"))
+
+
+def _names(content, kind):
+    return [part[kind]["name"] for part in content.get("parts", ()) if kind in part]
 
 
 def _parameters(function):

@@ -36,6 +36,10 @@ def stream(request, answer):
     yield _line(_message(request, answer, "") | _ending(answer))
 
 
+def stream_error(request, answer):
+    return _line(error(500, "Overloaded"))
+
+
 def _line(payload, *, is_chunk=False):
     return Frame(json.dumps(payload).encode() + b"\n", is_chunk)
 
@@ -52,7 +56,9 @@ def _message(request, answer, text, calls=()):
 
 
 def _ending(answer):
+    cached = answer.billed.cache_read_tokens
     return {
+        **({"prompt_eval_cached_count": cached} if cached else {}),
         "done": True,
         "done_reason": answer.finish_reason(stop="stop", length="length", tool="stop"),
         **answer.usage("prompt_eval_count", lambda billed: billed.input_tokens),

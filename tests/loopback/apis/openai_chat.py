@@ -1,5 +1,6 @@
 """OpenAI's chat completions, on Azure too."""
 
+from ..request import Rejected, unanswered
 from . import openai_shared as shared
 from .frames import SSE
 
@@ -7,6 +8,7 @@ NAME = "openai-chat"
 PATH = r"/chat/completions$"
 STREAM_TYPE = SSE
 error = shared.error
+stream_error = shared.stream_error
 
 
 def read(request):
@@ -18,6 +20,14 @@ def read(request):
     request.tools = [(function["name"], function.get("parameters")) for function in functions]
     request.forced_tool = shared.forced_tool(request.get("tool_choice"))
     request.output_schema = shared.output_schema(request.get("response_format"))
+    request.forbids_tools = request.get("tool_choice") == "none"
+    if request.forbids_tools and not request.get("tools"):
+        raise Rejected(400, "'tool_choice' is only allowed when 'tools' are specified.")
+    request.unanswered_calls = unanswered(
+        request.get("messages", ()),
+        lambda message: [call["id"] for call in message.get("tool_calls") or ()],
+        lambda message: [message.get("tool_call_id")] if message["role"] == "tool" else [],
+    )
 
 
 def whole(request, answer):

@@ -7,6 +7,7 @@ NAME = "openai-completions"
 PATH = r"(?<!/chat)/completions$"
 STREAM_TYPE = SSE
 error = shared.error
+stream_error = shared.stream_error
 
 
 def read(request):

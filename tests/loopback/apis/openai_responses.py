@@ -7,7 +7,7 @@ from . import openai_shared as shared
 from .frames import SSE, named_sse
 
 NAME = "openai-responses"
-PATH = r"/responses$"
+PATH = r"/responses(/compact)?$"
 STREAM_TYPE = SSE
 SMALLEST_LIMIT = 16
 error = shared.error
@@ -15,14 +15,32 @@ error = shared.error
 
 def read(request):
     request.model = shared.model_of(request)
+    if request.path.endswith("/compact") and "max_output_tokens" in request:
+        raise Rejected(400, "Unknown parameter: 'max_output_tokens'.")
     request.stream = bool(request.get("stream"))
     request.limit = request.get("max_output_tokens")
     tools = [tool for tool in request.get("tools") or () if tool["type"] == "function"]
     request.tools = [(tool["name"], tool.get("parameters")) for tool in tools]
     request.forced_tool = shared.forced_tool(request.get("tool_choice"))
     request.output_schema = shared.output_schema((request.get("text") or {}).get("format"))
+    request.forbids_tools = request.get("tool_choice") == "none"
+    results = _call_ids(request, "function_call_output")
+    request.unanswered_calls = [
+        each for each in _call_ids(request, "function_call") if each not in results
+    ]
     if request.limit is not None and request.limit < SMALLEST_LIMIT:
         raise Rejected(400, f"Invalid 'max_output_tokens': expected a value >= {SMALLEST_LIMIT}.")
+
+
+def _call_ids(request, kind):
+    items = request["input"] if isinstance(request.get("input"), list) else ()
+    return [item["call_id"] for item in items if item.get("type") == kind]
+
+
+def stream_error(request, answer):
+    failure = {"code": "server_error", "message": "Overloaded"}
+    failed = {"status": "failed", "error": failure, "output": [], "usage": None}
+    return named_sse("response.failed", sequence_number=0, response=whole(request, answer) | failed)
 
 
 def whole(request, answer):

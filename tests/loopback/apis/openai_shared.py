@@ -13,6 +13,10 @@ def error(status, message):
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
+def stream_error(request, answer):
+    return sse(error(503, "Overloaded"))
+
+
 def model_of(request):
     """Azure goes by the deployment in the path, whatever the body says."""
     deployment = re.search(r"/deployments/([^/]+)/", request.path)
