@@ -22,6 +22,14 @@ _SERVICE_TIER_KEYS = (*_LONG_CONTEXT_KEYS, "long_context")
 _MODEL_KEYS = (*_SERVICE_TIER_KEYS, "router_input", "service_tiers", "stated_cost")
 
 _UNITS = 'unit = "per_million" or unit = "per_token"'
+_FORM = """
+unit = "per_million"
+
+[models."gpt-4o"]
+input = 2.5
+output = 10"""
+# JSON, YAML and CSV have no line that sets a key in this way, or that opens a table.
+_LINE_OF_TOML = re.compile(r"""^[ \t]*+([\w."'-]++[ \t]*+=|\[+models)""", re.MULTILINE)
 _KINDS = {bool: "true or false", list: "a list", dict: "a table"}
 
 
@@ -59,7 +67,11 @@ def _read(name: str) -> dict[str, Any]:
         with open(name, encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
-        raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ValueError(
+            f"{name} is not UTF-8 text. Save it as UTF-8. It must be TOML, in this form:\n{_FORM}"
+        ) from None
+    if text.strip() and not _LINE_OF_TOML.search(text):
+        raise ValueError(f"{name} must be TOML, not JSON, YAML or CSV, in this form:\n{_FORM}")
     if len(text) > MAX_CHARACTERS:
         raise ValueError(
             f"{name} has more than {MAX_CHARACTERS:,} characters. Keep only the models you use."

@@ -145,6 +145,24 @@ def test_a_bad_file_is_named_with_the_cause(load, content, message):
         load(content)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"gpt-4o": {"input": 2.5, "output": 10}}',
+        "[" + '{"model": "gpt-4.1", "input": 2.5},' * 40_000 + "{}]",
+        "gpt-4o:\n  input: 2.5\n  output: 10\n",
+        "model;input;output\r\ngpt-4o;2,5;10\r\n",
+        b"PK\x03\x04\xff\xfe",
+    ],
+    ids=["json", "large json", "yaml", "csv", "workbook"],
+)
+def test_another_format_is_shown_the_form_of_toml(load, content):
+    with pytest.raises(ValueError, match="must be TOML") as caught:
+        load(content)
+    form = str(caught.value).partition("in this form:")[2]
+    assert load(form) == {"gpt-4o": Rates.per_million(input=2.5, output=10)}
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.toml"):
         load_rates(tmp_path / "absent.toml")
