@@ -10,6 +10,8 @@ from .._values.money import EXACT, to_units
 from .._values.usage import CallUsage
 from .rates import FEES, INPUT_RATES, OUTPUT_RATES, TOKEN_RATES, PricingFunction, Rates
 
+ANY_MODEL = "*"
+
 # Rates are held far finer than amounts, so that a call is rounded once, at the end.
 _FINE_DIGITS = 30
 _FINER = 10**18
@@ -27,8 +29,9 @@ _FALLBACKS = {
     "audio_output": ("output",),
     "image_output": ("output",),
 }
-# The rates that are usually above their fallback, and what a warning calls their counts.
-_DEARER_THAN_FALLBACK = {
+# The rates that are seldom the same as their fallback, and what a warning calls their counts.
+_UNLIKE_FALLBACK = {
+    "cache_read": "cache reads",
     "cache_write": "cache writes",
     "cache_write_1h": "1-hour cache writes",
     "cache_write_12h": "12-hour cache writes",
@@ -69,6 +72,9 @@ class Price(Protocol):
     def has_rate(self, name: str) -> bool:
         """Whether the user gave this keyword of `Rates`."""
 
+    def doubt_about_images(self, usage: CallUsage) -> Priced:
+        """Chat models bill input images as text, but embedding and image models do not."""
+
     def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         """The price of a call, or of one pass inside it, which pays no fee for the request."""
 
@@ -97,7 +103,9 @@ class RatePrice:
         self._rates = dict.fromkeys(TOKEN_RATES + FEES, 0) | self._given
         for name in _FALLBACKS:
             self._rates[name] = self._given[self._stand_in(name)]
-        self._left_out = _DEARER_THAN_FALLBACK.keys() - self._given.keys()
+        self._left_out = _UNLIKE_FALLBACK.keys() - self._given.keys()
+        if not self._given["input"]:
+            self._left_out.discard("cache_read")  # No cache is cheaper than free.
         self._dearest_input = max(self._rates[name] for name in INPUT_RATES)
         self._dearest_output = max(self._rates[name] for name in OUTPUT_RATES)
         self._long_context = {n: RatePrice(key, r, self) for n, r in rates.long_context.items()}
@@ -115,6 +123,11 @@ class RatePrice:
 
     def has_rate(self, name: str) -> bool:
         return name in self._given
+
+    def doubt_about_images(self, usage: CallUsage) -> Priced:
+        if not usage.image_input_tokens or self.is_free or self.has_rate("image_input"):
+            return Priced(0)
+        return doubted(self._missing_rate("image_input", "image input", "input"))
 
     def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         price, factor, warnings = self._on_tiers(usage.service_tiers)
@@ -176,12 +189,19 @@ class RatePrice:
             # One warning serves every lifetime when there is no rate for writes at all.
             is_unpriced_write = name.startswith("cache_write") and stand_in == "input"
             wanted = "cache_write" if is_unpriced_write else name
-            charged = f"at the {stand_in} rate" if stand_in else "nothing"
-            warnings[wanted] = (
-                f"A call to {self.key!r} had {_DEARER_THAN_FALLBACK[wanted]}, charged {charged}, "
-                f"so the total may be below the bill. Add {wanted}=... to its Rates."
-            )
+            warnings[wanted] = self._missing_rate(wanted, _UNLIKE_FALLBACK[wanted], stand_in)
         return list(warnings.values())
+
+    def _missing_rate(self, name: str, counts: str, stand_in: str) -> str:
+        charged = f"at the {stand_in} rate" if stand_in else "nothing"
+        side = "above" if name == "cache_read" else "below"
+        subject, fix = f"A call to {self.key!r}", f"Add {name}=... to its Rates."
+        if self.key == ANY_MODEL:
+            subject = "A call"
+            fix = f"Give rates=Rates.per_million(input=..., output=..., {name}=...)."
+        return (
+            f"{subject} had {counts}, charged {charged}, so the total may be {side} the bill. {fix}"
+        )
 
 
 class FunctionPrice:
@@ -196,6 +216,9 @@ class FunctionPrice:
 
     def has_rate(self, name: str) -> bool:
         return False
+
+    def doubt_about_images(self, usage: CallUsage) -> Priced:
+        return Priced(0)
 
     def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         try:
@@ -216,6 +239,16 @@ class FunctionPrice:
             return max(worst, self.cost(model, written).cost)
         except NoPriceError:
             return worst  # The model has no cache to write to.
+
+
+def try_cost(
+    price: Price | None, model: str, usage: CallUsage, is_pass: bool = False
+) -> Priced | None:
+    """None if there is no price, or its function gives none."""
+    try:
+        return price.cost(model, usage, is_pass) if price else None
+    except NoPriceError:
+        return None
 
 
 def _tokens_by_rate(usage: CallUsage) -> dict[str, int]:
@@ -254,7 +287,7 @@ def _tokens_by_rate(usage: CallUsage) -> dict[str, int]:
 
 
 def _split(whole: int, rest: str, **parts: int) -> dict[str, int]:
-    """Each part takes what it can of the whole, in turn. What is left goes by the name `rest`."""
+    """Each part takes what it can of the whole, in order. What is left goes by the name `rest`."""
     taken = {}
     for name, count in parts.items():
         taken[name] = min(count, whole)

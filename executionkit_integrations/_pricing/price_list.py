@@ -5,19 +5,18 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from os import PathLike
 
-from .._providers.models import is_reranker
+from .._providers.models import is_on_bedrock, is_reranker
 from .._values.errors import UnknownModelError
 from .._values.money import Amount
-from .price import FunctionPrice, Price, RatePrice
+from .price import ANY_MODEL, FunctionPrice, Price, RatePrice
 from .rates import PricingFunction, Rates, parse_token_rate
 
 RatesArgument = Rates | PricingFunction | Mapping[str, Rates | PricingFunction]
 
-ANY_MODEL = "*"
-
 # -2024-08-06, -20240620, @20240620, -0613 or -2411, and Cohere's and Gemini's -08-2024.
 _SNAPSHOT = re.compile(r"(.+?)[-@](?:\d{4}-\d\d-\d\d|20\d{6}|\d\d-20\d\d|\d{4})")
-_EXACT, _DATED, _GLOB = 3, 2, 1
+_KEY, _GLOB = 2, 1
+_MOST_PREFIXES = 3
 _MOST_REMEMBERED = 1024
 
 
@@ -30,7 +29,7 @@ class PriceList:
         rates: RatesArgument | None,
     ) -> None:
         self._listed: dict[str, Price] = {}
-        self._found: dict[tuple[str, str, bool], Price | None] = {}
+        self._found: dict[tuple[str, str], Price | None] = {}
         self._for_embeddings: Price | None = None
         if embedding_rate is not None:
             rate = parse_token_rate(embedding_rate, "embedding_rate")
@@ -61,9 +60,6 @@ class PriceList:
 
     def find(self, asked: str, served: str = "", embedding: bool = False) -> Price | None:
         """The price of the model that answered, if it has a key, or else of the one asked for."""
-        question = (asked, served, embedding)
-        if question in self._found:
-            return self._found[question]
         price = self.listed(served, rather_than=asked) or self.listed(asked)
         if price is None and not embedding:
             price = self._listed.get(ANY_MODEL, self._for_unlisted)
@@ -71,21 +67,52 @@ class PriceList:
             # A catch-all is written for chat models, whose rates are far above embeddings'.
             is_flat_rate = isinstance(self._for_embeddings, RatePrice)
             price = None if is_flat_rate and is_reranker(asked) else self._for_embeddings
-        if len(self._found) < _MOST_REMEMBERED:
-            self._found[question] = price
         return price
+
+    def for_media(self, asked: str, served: str, rate: str) -> Price | None:
+        """The price of a model for images or audio, which no chat model's rates may stand for."""
+        price = self.find(asked, served)
+        if price is None or isinstance(price, FunctionPrice):
+            return price
+        if price.key == ANY_MODEL:
+            return None
+        # A pattern such as "gpt-*" fits these models too, and may be meant only for chat.
+        is_pattern = "*" in price.key or "?" in price.key
+        is_meant = price.is_free or price.has_rate(rate) or price.has_rate("per_request")
+        return price if is_meant or not is_pattern else None
+
+    def names_a_price(self, asked: str, is_deployment: bool) -> bool:
+        """Whether the name asked for decides the bill, as on Azure and Bedrock, routers aside."""
+        if not (is_deployment or is_on_bedrock(asked)) or "router" in asked.lower():
+            return False
+        price = self.listed(asked)
+        return not (price and price.has_rate("router_input"))
+
+    def keeps_its_price(self, asked: str, served: str, is_deployment: bool) -> bool:
+        """Whether the name asked for has a key that wins over that of the model that answered."""
+        own = self.listed(asked) if self.names_a_price(asked, is_deployment) else None
+        if own is None:
+            return False
+        # A deployment's name is free text, so a pattern may fit it only by chance.
+        return own.key.lower() == asked.lower() or not (is_deployment or self.covers(own, served))
 
     def listed(self, model: str, rather_than: str = "") -> Price | None:
         """The price under the key that fits a name best, leaving out the catch-all.
 
         A glob that also matches `rather_than` does not tell the two apart, and is left out too.
         """
+        question = (model, rather_than)
+        if question in self._found:
+            return self._found[question]
         ranked = []
         for key in self._listed:
             rank = _rank(key, model) if model and key != ANY_MODEL else None
             if rank and not (rank[0] == _GLOB and rather_than and _rank(key, rather_than)):
                 ranked.append((rank, key))
-        return self._listed[max(ranked)[1]] if ranked else None
+        price = self._listed[max(ranked)[1]] if ranked else None
+        if len(self._found) < _MOST_REMEMBERED:
+            self._found[question] = price
+        return price
 
     def covers(self, price: Price, model: str) -> bool:
         """Whether the user meant this price for this model too."""
@@ -105,14 +132,20 @@ class PriceList:
         )
 
 
-def _rank(key: str, name: str) -> tuple[int, int] | None:
-    if key == name:
-        return _EXACT, 0
-    if (snapshot := _SNAPSHOT.fullmatch(name)) and snapshot[1] == key:
-        return _DATED, 0
-    # Brackets occur in models' names, so only * and ? are wildcards.
-    if fnmatchcase(name, key.replace("[", "[[]")):
-        return _GLOB, len(key) - key.count("*") - key.count("?")
+def _rank(key: str, name: str) -> tuple[int, ...] | None:
+    """How well a key fits a name; the higher the better. Any key comes before any pattern."""
+    spellings = [(key, name), (key.lower(), name.lower())]
+    # A gateway puts the provider first, as in "openrouter/openai/gpt-4o".
+    parts = name.lower().split("/", _MOST_PREFIXES)
+    spellings += [(key.lower(), "/".join(parts[start:])) for start in range(1, len(parts))]
+    for changes, (wanted, spelling) in enumerate(spellings):
+        snapshot = _SNAPSHOT.fullmatch(spelling)
+        if wanted == spelling or (snapshot and snapshot[1] == wanted):
+            return _KEY, -changes, len(key)
+    for changes, (wanted, spelling) in enumerate(spellings):
+        # Brackets occur in models' names, so only * and ? are wildcards.
+        if fnmatchcase(spelling, wanted.replace("[", "[[]")):
+            return _GLOB, -changes, len(key) - key.count("*") - key.count("?")
     return None
 
 

@@ -1,6 +1,7 @@
 """What one call may cost, and did cost, at one handler's rates."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._providers.models import is_reranker, is_same_model
@@ -8,7 +9,7 @@ from .._values.errors import UnknownModelError
 from .._values.money import to_units
 from .._values.names import quoted_model
 from .._values.usage import CallUsage, Reply, Tally
-from .price import FunctionPrice, NoPriceError, Price, Priced, doubted
+from .price import FunctionPrice, NoPriceError, Price, Priced, doubted, try_cost
 from .price_list import PriceList
 
 # Cohere and Bedrock bill a search unit for each 100 documents of up to 500 tokens.
@@ -25,13 +26,20 @@ class Cost:
 
 
 class Quote:
-    """The price of the model that a call asks for. A reranker counts as an embedding model."""
+    """The price of the model that a call asks for. A reranker counts as an embedding model.
 
-    def __init__(self, prices: PriceList, model: str, embedding: bool = False) -> None:
+    Args:
+        fallbacks: The models that the provider may try after this one, each billed apart.
+    """
+
+    def __init__(
+        self, prices: PriceList, model: str, embedding: bool = False, fallbacks: Sequence[str] = ()
+    ) -> None:
         self._prices = prices
         self._model = model
         self._embedding = embedding
-        self._price = prices.find(model, embedding=embedding)
+        self._fallbacks = fallbacks
+        self._price = self._find(Reply())
 
     @property
     def is_free(self) -> bool:
@@ -46,12 +54,18 @@ class Quote:
         """
         price = self._price
         if not price:
-            raise self._prices.unknown_model(self._model)
+            raise self._no_rate()
         try:
             if self._embedding:
                 usage = self._with_search_units(CallUsage(embedding_tokens=input_tokens))
-                return price.cost(self._model, usage).cost
+                worst = price.cost(self._model, usage).cost
+                if price.has_rate("audio_input") or price.has_rate("image_input"):
+                    worst = max(worst, price.worst_case(self._model, input_tokens, 0))
+                return worst
             worst = price.worst_case(self._model, input_tokens, output_tokens)
+            for name in self._fallbacks:
+                fallback = self._prices.listed(name) or price
+                worst += fallback.worst_case(name or self._model, input_tokens, output_tokens)
         except NoPriceError as error:
             model = f"model {self._model!r}" if self._model else "an unnamed model"
             raise UnknownModelError(
@@ -63,15 +77,15 @@ class Quote:
     def cost(self, reply: Reply) -> Cost:
         """The price of a reply that has usage. It is an estimate if the reply has a doubt."""
         total = reply.total_usage or CallUsage()
-        price = self._prices.find(self._model, reply.model, self._embedding)
+        price = self._find(reply)
         stating = _taking_stated_cost(price, self._price)
         if stating and total.stated_cost is not None:
             priced = Priced(to_units(total.stated_cost, "the stated cost"))
             key: str | None = stating.key
+        elif reply.is_unbilled and not reply.passes:
+            priced, key = Priced(0), price.key if price else None
         else:
             priced, key = self._from_rates(reply, price)
-            for name in reply.unknown_fields:
-                priced += doubted(_unknown_field(name))
             if stating:
                 priced += doubted(_no_stated_cost(stating))
         is_unpriced = key is None and not priced.cost
@@ -91,6 +105,21 @@ class Quote:
         )
         return Cost(tally, key, priced.warnings)
 
+    def _find(self, reply: Reply) -> Price | None:
+        return self._prices.find(self._model, self._name_to_price(reply), self._embedding)
+
+    def _name_to_price(self, reply: Reply) -> str:
+        keeps_its_price = self._prices.keeps_its_price(
+            self._model, reply.model, reply.is_deployment
+        )
+        return self._model if keeps_its_price else reply.model
+
+    def _no_rate(self) -> UnknownModelError:
+        if not self._embedding:
+            return self._prices.unknown_model(self._model)
+        subject, advice = _embedding_without_a_rate(self._model)
+        return UnknownModelError(f"{subject} has no rate, so the call was not sent. {advice}")
+
     def _from_rates(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
         """The sum of a reply's parts, and the key that priced the model that answered."""
         usage = reply.usage or CallUsage()
@@ -101,14 +130,23 @@ class Quote:
             priced += self._pass(each, reply.model or self._model, price)
         if self._price and self._price.has_rate("router_input"):
             priced += Priced(self._price.router_fee(usage.input_tokens))
-        return priced, key
+        if price and self._embedding:
+            priced += price.doubt_about_images(usage)
+        return self._with_unknown_fields(priced, reply), key
+
+    def _with_unknown_fields(self, priced: Priced, reply: Reply) -> Priced:
+        for name in reply.unknown_fields:
+            priced += doubted(_unknown_field(name))
+        return priced
 
     def _answer(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
         asked, served = self._model, reply.model or self._model
         counted = reply.usage or CallUsage()
         usage = self._with_search_units(counted) if self._embedding else counted
-        is_other = not (reply.is_deployment or is_same_model(asked, served))
-        priced = _try(price, served, usage)
+        is_other = not (
+            is_same_model(asked, served) or self._prices.names_a_price(asked, reply.is_deployment)
+        )
+        priced = try_cost(price, served, usage)
         if price and priced:
             is_function = isinstance(price, FunctionPrice)  # It was given the served name.
             if is_other and not is_function and not self._prices.covers(price, served):
@@ -117,7 +155,7 @@ class Quote:
                 priced += Priced(0, exact=False)
             return priced, price.key
         # A pricing function may know the name asked for, and not the one in the reply.
-        priced = _try(self._price, asked, usage) if served != asked else None
+        priced = try_cost(self._price, asked, usage) if served != asked else None
         if self._price and priced:
             warnings = (_no_rate_of_its_own(served, self._price),) if is_other else ()
             return priced + Priced(0, warnings=warnings), self._price.key
@@ -129,11 +167,11 @@ class Quote:
         own = served_price if model == served else self._prices.listed(model)
         if own is None and is_same_model(self._model, model):
             own = self._price
-        priced = _try(own, model, usage, is_pass=True)
+        priced = try_cost(own, model, usage, is_pass=True)
         if priced:
             return priced
         for name in (model, served, self._model):
-            priced = _try(served_price, name, usage, is_pass=True)
+            priced = try_cost(served_price, name, usage, is_pass=True)
             if served_price and priced:
                 # With `image_output`, the user has priced the image tool under its caller's key.
                 is_priced_tool = usage.image_output_tokens and served_price.has_rate("image_output")
@@ -152,19 +190,13 @@ class Quote:
         return usage._replace(searches=max(units, 1))
 
     def _without_price(self, usage: CallUsage, model: str) -> Priced:
-        if self._embedding and is_reranker(model):
-            return doubted(
-                f"Reranker {model!r} has no rate, so its calls are counted but cost nothing. "
-                f"Add rates[{model!r}] = Rates.per_million(input=..., output=0, per_search=...)."
-            )
         if self._embedding:
-            subject = f"Embedding model {model!r}" if model else "An unnamed embedding model"
-            return doubted(
-                f"{subject} has no rate, so its tokens are counted but cost nothing. "
-                "Add embedding_rate=... (per token; 0 if it is free)."
-            )
+            subject, advice = _embedding_without_a_rate(model)
+            return doubted(f"{subject} has no rate, so it is counted but costs nothing. {advice}")
         # A function that priced the start but not the details still prices plain tokens.
-        plain = _try(self._price, self._model, CallUsage(usage.input_tokens, usage.output_tokens))
+        plain = try_cost(
+            self._price, self._model, CallUsage(usage.input_tokens, usage.output_tokens)
+        )
         if plain:
             name = quoted_model(model)
             failed = f"The pricing function failed on a reply from {name}; it is estimated."
@@ -187,11 +219,13 @@ def _taking_stated_cost(*prices: Price | None) -> Price | None:
     return None
 
 
-def _try(price: Price | None, model: str, usage: CallUsage, is_pass: bool = False) -> Priced | None:
-    try:
-        return price.cost(model, usage, is_pass) if price else None
-    except NoPriceError:
-        return None
+def _embedding_without_a_rate(model: str) -> tuple[str, str]:
+    """What to call the model in a message, and how to give it a rate."""
+    if is_reranker(model):
+        rates = "Rates.per_million(input=..., output=0, per_search=...)"
+        return f"Reranker {model!r}", f"Add rates[{model!r}] = {rates}."
+    subject = f"Embedding model {model!r}" if model else "An unnamed embedding model"
+    return subject, "Add embedding_rate=... (per token; 0 if it is free)."
 
 
 def _no_rate_of_its_own(model: str, charged: Price) -> str:

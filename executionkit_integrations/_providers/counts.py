@@ -93,6 +93,11 @@ def _is_harmless(path: str) -> bool:
     return HARMLESS.fullmatch(path) is not None
 
 
+def has_counts(usage: Mapping[str, Any]) -> bool:
+    """Whether these fields, in snake case, have a shape that we know."""
+    return _shape_of(usage) is not None
+
+
 def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
     for shape in SHAPES:
         if not fields.keys().isdisjoint(shape.markers):

@@ -67,7 +67,8 @@ EXTRAS = (
     ),
 )
 BACKGROUND = "background"
-OPTIONS_WITH_EXTRAS = frozenset({BACKGROUND, *(extra.option for extra in EXTRAS)})
+WEB_SEARCH = "web_search_options"
+OPTIONS_WITH_EXTRAS = frozenset({BACKGROUND, WEB_SEARCH, *(extra.option for extra in EXTRAS)})
 
 
 def asks_for_a_job(options: Sequence[tuple[str, Any]]) -> bool:
@@ -77,6 +78,8 @@ def asks_for_a_job(options: Sequence[tuple[str, Any]]) -> bool:
 
 def lost_extra(options: Sequence[tuple[str, Any]], model: str, reply: Reply) -> str:
     """A doubt if the reply's counts may leave out what one of these options asks for; else ""."""
+    if any(option == WEB_SEARCH for option, _ in options) and _hides_its_searches(model, reply):
+        return "its request asks for a web search, and its reply does not count searches."
     if not reply.is_summary:
         return ""
     for option, given in options:
@@ -87,3 +90,9 @@ def lost_extra(options: Sequence[tuple[str, Any]], model: str, reply: Reply) -> 
                     'that cost. The handler reads it from the HTTP reply unless watch="off".'
                 )
     return ""
+
+
+def _hides_its_searches(model: str, reply: Reply) -> bool:
+    usage = reply.usage or CallUsage()
+    # Perplexity's searches are in its fee for each request.
+    return not (usage.searches or usage.stated_cost or "sonar" in model)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .estimate import Content
-from .extras import BACKGROUND, OPTIONS_WITH_EXTRAS
-from .fields import MAPPINGS, amount, fields_of, snake_case, text_at
+from .extras import BACKGROUND, OPTIONS_WITH_EXTRAS, WEB_SEARCH
+from .fields import MAPPINGS, amount, fields_of, snake_case, text_at, values_at
 
 LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
@@ -19,10 +19,14 @@ NESTED = frozenset(
     {
         *("extra_body", "model_kwargs", "additional_kwargs", "options", "parameters", "config"),
         *("generation_config", "inference_config", "text_generation_config", "pipeline_kwargs"),
-        *("additional_model_request_fields", "thinking", "reasoning_config"),
+        *("additional_model_request_fields", "thinking", "reasoning_config", "thinking_config"),
+        "image_generation_config",
     }
 )
-_CHOICES = ("n", "best_of", "candidate_count", "num_generations", "num_return_sequences")
+_CHOICES = (
+    *("n", "best_of", "candidate_count", "num_generations", "num_return_sequences"),
+    *("sample_count", "number_of_images"),
+)
 MODELS = ("model", "model_name", "model_id", "repo_id", "azure_deployment")
 _LOWEST_ON_THE_RESPONSES_API = 16
 
@@ -68,7 +72,14 @@ class Options:
 
     def output_limit(self) -> int | None:
         """The largest output limit named, as it is not known which one wins."""
-        return self._largest(LIMITS) or None
+        limit = self._largest(LIMITS)
+        for fallback in self._fallbacks():
+            limit = max(limit, Options(fallback)._largest(LIMITS))
+        return limit or None
+
+    def fallback_models(self) -> tuple[str, ...]:
+        """The models that Anthropic may try next, each billed apart; "" for one it chooses."""
+        return tuple(text_at(fallback, "model") for fallback in self._fallbacks())
 
     def choices(self) -> int:
         """How many outputs the request asks for. Each can be as long as the output limit."""
@@ -83,7 +94,13 @@ class Options:
         for name, value in self._given:
             if name == "reasoning":  # OpenRouter calls the budget `reasoning.max_tokens`.
                 budget = max(budget, Options(value)._largest(("max_tokens", "budget_tokens")))
+        for fallback in self._fallbacks():
+            budget = max(budget, Options(fallback)._largest(("budget_tokens",)))
         return max(budget + 1, _LOWEST_ON_THE_RESPONSES_API if responses_api else 1)
+
+    def thinking_budget(self) -> int:
+        """How much of the output limit may go on thinking, where the request says; else 0."""
+        return max(self.lowest_limit() - 1, self._largest(("thinking_budget",)))
 
     def add_all_input(self, content: Content) -> None:
         """Add all of a wire body that may be billed as input."""
@@ -95,7 +112,7 @@ class Options:
                 _add_messages(content, value)
             elif name in _SCHEMAS:
                 _add_schema(content, value)
-            elif name == BACKGROUND and value is True:
+            elif name == WEB_SEARCH or (name == BACKGROUND and value is True):
                 content.extras.append((name, value))
             elif name == "query" and isinstance(self._fields.get("documents"), list):
                 # A reranker reads the query again with each document.
@@ -123,6 +140,9 @@ class Options:
             (name, value) for name, value in self._given if name in OPTIONS_WITH_EXTRAS
         ]
 
+    def _fallbacks(self) -> list[Any]:
+        return values_at([value for name, value in self._given if name == "fallbacks"], "")
+
     def _largest(self, names: tuple[str, ...]) -> int:
         """The largest count among the options of these names; 0 if none is set."""
         largest = 0
@@ -137,11 +157,16 @@ def model_name(options: Any) -> str:
 
 
 def with_limit(options: Mapping[str, Any], limit: int) -> dict[str, Any]:
-    """A copy in which each output limit that is set is `limit`. The original is not changed."""
+    """A copy in which no output limit that is set is above `limit`."""
     copy = dict(options)
     for key, value in options.items():
         if snake_case(key) in LIMITS and value:
-            copy[key] = limit
+            # Ollama takes a negative limit for none.
+            copy[key] = min(limit, math.ceil(amount(value) or limit))
+        elif key == "fallbacks" and isinstance(value, list):
+            copy[key] = [
+                with_limit(each, limit) if isinstance(each, Mapping) else each for each in value
+            ]
         elif snake_case(key) in NESTED and isinstance(value, Mapping):
             copy[key] = with_limit(value, limit)
     return copy

@@ -2,9 +2,10 @@
 
 import base64
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from .fields import fields_of, snake_case
+from .fields import fields_of, snake_case, values_at
 
 # Fields that lead to output, in any API.
 _HOLDERS = frozenset(
@@ -26,6 +27,12 @@ _TEXTS = frozenset(
 # Fields that hold a tool's arguments as JSON.
 _ARGUMENTS = frozenset({"args", "arguments", "input"})
 _DEEPEST = 12
+# The types of the events that can come before a model has begun, and of errors.
+_BEFORE_OUTPUT = (
+    *("message_start", "message-start", "ping", "keepalive", "error"),
+    *("response.created", "response.queued", "response.in_progress", "response.failed"),
+    "response.content_part.added",
+)
 
 
 def output_text(reply: Any) -> str:
@@ -41,6 +48,18 @@ def output_text(reply: Any) -> str:
         return "".join(_texts(reply, 0))
     except Exception:
         return ""  # An estimate must not break the call.
+
+
+def shows_output(event: Mapping[str, Any]) -> bool:
+    """Whether the model has begun, with text or anything else. The names are in snake case."""
+    kind = event.get("type")
+    if kind in ("content_block_start", "response.output_item.added"):
+        opened = event.get("content_block") or event.get("item")
+        return fields_of(opened).get("type") not in ("text", "message")
+    if kind is not None:
+        return kind not in _BEFORE_OUTPUT
+    has_begun = any(map(event.get, ("candidates", "output", "content_block_start")))
+    return has_begun or bool(output_text(event) or values_at(event, "choices.delta.audio"))
 
 
 def unwrap(event: Any) -> Any:

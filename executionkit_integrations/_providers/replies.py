@@ -6,18 +6,23 @@ from typing import Any
 
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
-from .counts import read_counts
-from .fields import Paths, amount, fields_of, given_fields, part, text_at, values_at
-from .output import output_text, unwrap
+from .counts import has_counts, read_counts
+from .fields import Paths, amount, fields_of, flatten, given_fields, part, text_at, values_at
+from .output import output_text, shows_output, unwrap
 from .shapes import BILLED_REFUSALS
 from .tokens import count_tokens
 from .tools import FIELDS_OF_TOOLS, ToolUse
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
-_ENVELOPES = ("message", "response", "delta", "x_groq")
+_ENVELOPES = ("message", "response", "delta", "x_groq", "message_stop")
 _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invocation_metrics")
 # Ollama and Bedrock's Titan have no usage object: their counts lie among the reply's fields.
-_LOOSE_COUNTS = ("prompt_eval_count", "eval_count", "input_text_token_count")
+_LOOSE_COUNTS = (
+    "prompt_eval_count",
+    "prompt_eval_cached_count",
+    "eval_count",
+    "input_text_token_count",
+)
 
 _MODELS = Paths("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
 _MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
@@ -45,6 +50,9 @@ _ID_HEADER = "x-amzn-requestid"
 _AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
 
 _MOST_REFUSERS = 16
+_GUARDRAIL_ACTION = "amazon-bedrock-guardrail_action"
+# An embedding model has prices of its own for these, which no rate states.
+_OTHER_MEDIA = re.compile(r"\.(video|document)")
 
 # What shows in an event's JSON that it is worth parsing: a field's name, and how its value starts.
 _SIGNS = {
@@ -54,7 +62,9 @@ _SIGNS = {
     "background": "true",
     "eval_count": "",
     "billed_units": "",
-    "grounding_metadata": "",
+    "stop_reason": '"guardrail',
+    **dict.fromkeys(("grounding_metadata", "url_context_metadata", "code_execution_result"), ""),
+    "executed_tools": r"\[",
 }
 
 
@@ -82,6 +92,11 @@ def read_reply(
 ) -> Reply:
     """Read a whole reply, or one event of a stream. The other arguments are `ReplyReader`'s."""
     return ReplyReader(asked, kind, is_deployment).read_whole(body)
+
+
+def is_litellm_cache_hit(response: Any) -> bool:
+    """Whether LiteLLM's reply or stream is from its own cache, with the first call's counts."""
+    return part(part(response, "_hidden_params"), "cache_hit") is True
 
 
 class ReplyReader:
@@ -114,15 +129,21 @@ class ReplyReader:
         self._header_tiers: list[str] = []
         self._cost_in_header: float | None = None
         self._tiers: list[Any] = []
-        self._tools: ToolUse | None = None
+        self._tools = ToolUse()
         self._billed_refusers: set[str] = set()
         self._is_waived_refusal = False
+        self._is_blocked = False
+        self._has_failed = False
+        self._has_output = False
+        self._sees_the_start = False
+        self._is_http_reply = False  # A framework also hands over bodies of errors that are billed.
         self._is_whole = False
         self._is_running = False
         self._is_queued = False
         self._doubt = ""
 
     def note_headers(self, headers: Mapping[str, str]) -> None:
+        self._is_http_reply = True
         for given_name, value in headers.items():
             name = str(given_name).lower()
             if name in _COUNT_HEADERS:
@@ -136,9 +157,17 @@ class ReplyReader:
             elif name == _COST_HEADER:
                 self._cost_in_header = amount(value)
 
+    def wants(self, raw: bytes) -> bool:
+        """Whether to feed a stream's event.
+
+        An error is free only before any output, so all are wanted until the model has begun.
+        """
+        self._sees_the_start = True
+        return not self._has_output or may_matter(raw)
+
     def is_only_a_running_total(self, raw: bytes) -> bool:
         """Whether the next such event makes this one needless. Gemini's each have their counts."""
-        if self._is_finished or b'"candidates"' not in raw:
+        if self._is_finished or not self._has_output or b'"candidates"' not in raw:
             return False
         signs = _MATTERS.findall(raw)
         return len(signs) == 1 and signs[0].startswith(b'"usageMetadata"')
@@ -155,7 +184,7 @@ class ReplyReader:
             usage = reply.usage or CallUsage()
             if usage.stated_cost is None:
                 reply.usage = usage._replace(stated_cost=self._cost_in_header)
-        if reply.usage and not (reply.usage.output_tokens or reply.is_running):
+        if reply.usage and not (reply.usage.output_tokens or reply.is_running or reply.is_unbilled):
             text = output_text(body).strip() if self.kind == "chat" else ""
             if text:
                 reply.usage = reply.usage._replace(output_tokens=count_tokens(text, None))
@@ -173,10 +202,12 @@ class ReplyReader:
             if "metadata" in outer and fields_of(part(outer["metadata"], "usage")):
                 parts.append(given_fields(outer["metadata"]))
             self._note_finished_choices(outer)
+            self._has_output = self._has_output or shows_output(outer)
+            self._has_failed |= outer.get("type") in ("error", "response.failed")
+            self._has_failed |= bool(outer.get("error"))
             for fields in parts:
                 self._note_names(fields)
                 if not FIELDS_OF_TOOLS.isdisjoint(fields):
-                    self._tools = self._tools or ToolUse()
                     self._tools.note(fields)
                 self._note_refusals(fields)
                 self._note_usage(fields, outer)
@@ -185,20 +216,22 @@ class ReplyReader:
 
     def reply(self) -> Reply:
         """What the events so far add up to."""
-        tools = self._tools
-        searches = tools.searches(self._model or self._asked) if tools else 0
+        searches = self._tools.searches(self._model or self._asked)
         try:
             tiers = self._tiers + self._header_tiers
-            reply = read_counts(self._usage, tiers, searches, self._billed_refusers)
+            counts = self._tools.billed_part(self._usage)
+            reply = read_counts(counts, tiers, searches, self._billed_refusers)
         except Exception:
             reply = Reply(doubt="its usage could not be read.")
-        if tools:
-            reply = tools.added_to(reply)
+        if self._came_to_nothing(reply):
+            return Reply(CallUsage(), self._model, self._id, is_unbilled=True)
+        reply = self._tools.added_to(reply)
         usage = reply.usage
         if usage and self._is_running:
             usage = usage._replace(stated_cost=None)  # It leaves out the rest of the stream.
-        if usage and self.kind != "chat":
+        if usage and self.kind in ("embedding", "rerank"):
             usage = _as_embedding(usage)
+            reply.unknown_fields += _other_media_in(self._usage)
         reply.usage = usage
         reply.model = reply.model or self._model
         reply.id = self._id
@@ -208,6 +241,19 @@ class ReplyReader:
         reply.is_unbilled = self._is_waived_refusal and not (usage and usage.output_tokens)
         reply.is_deployment = self._is_deployment
         return reply
+
+    def _came_to_nothing(self, counted: Reply) -> bool:
+        """Whether it is an error before any output, or a prompt that a guardrail blocked."""
+        usage = counted.usage or CallUsage()
+        if counted.doubt or self._doubt or counted.passes or usage.stated_cost:
+            return False
+        if self._is_blocked:
+            # A reply that was blocked is billed, and only its counts tell the two apart.
+            return (self._is_whole or bool(self._usage)) and not usage.output_tokens
+        # Anthropic's opening counts are no bill, but an error's own counts are.
+        has_no_bill = self._is_running or not usage.input_tokens + usage.output_tokens
+        has_seen_all = self._is_http_reply and (self._is_whole or self._sees_the_start)
+        return self._has_failed and has_no_bill and has_seen_all and not self._has_output
 
     @property
     def _is_finished(self) -> bool:
@@ -235,7 +281,9 @@ class ReplyReader:
         usage = _usage_in(fields)
         if not usage:
             return
-        if event.get("type") == "message_delta":
+        if self._usage and not has_counts(usage) and has_counts(self._usage):
+            usage = self._usage | usage  # Groq has statistics of its hardware under this name too.
+        elif event.get("type") == "message_delta":
             usage = _updated(self._usage, usage)
         elif "input_token_count" in usage and "input_tokens" in self._usage:
             return  # Bedrock's metrics say less than the model's own usage did.
@@ -255,6 +303,8 @@ class ReplyReader:
         return "candidates" in event
 
     def _note_refusals(self, fields: Mapping[str, Any]) -> None:
+        self._is_blocked |= fields.get("stop_reason") == "guardrail_intervened"
+        self._is_blocked |= fields.get(_GUARDRAIL_ACTION) == "INTERVENED"
         if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
             category = text_at(fields["stop_details"], "category")
             self._is_waived_refusal = category not in BILLED_REFUSALS
@@ -288,10 +338,17 @@ def _as_embedding(usage: CallUsage) -> CallUsage:
     tokens = usage.input_tokens + usage.output_tokens
     return CallUsage(
         embedding_tokens=tokens,
+        audio_input_tokens=usage.audio_input_tokens,
+        image_input_tokens=usage.image_input_tokens,
         searches=usage.searches,
         service_tiers=usage.service_tiers,
         stated_cost=usage.stated_cost,
     )
+
+
+def _other_media_in(usage: Mapping[str, Any]) -> tuple[str, ...]:
+    counted = [path for path, value in flatten(usage).items() if amount(value)]
+    return tuple(path for path in counted if _OTHER_MEDIA.search(path))
 
 
 def _is_event(body: Any) -> bool:

@@ -93,7 +93,7 @@ SHAPES = (
         harmless=("prompt_cache_miss_tokens", "input_tokens", "output_tokens"),
     ),
     Shape(
-        "LangChain's usage_metadata, whose keys gain a prefix on OpenAI's service tiers",
+        "LangChain's usage_metadata, whose keys gain a prefix on some tiers; and transcriptions",
         markers=("input_token_details", "output_token_details"),
         is_summary=True,
         counts={
@@ -108,7 +108,7 @@ SHAPES = (
             "cache_write_1h_tokens": "input_token_details.ephemeral_1h_input_tokens",
             "reasoning_tokens": "output_token_details.reasoning"
             "|output_token_details.priority_reasoning|output_token_details.flex_reasoning",
-            "audio_input_tokens": "input_token_details.audio",
+            "audio_input_tokens": "input_token_details.audio|input_token_details.audio_tokens",
             "audio_output_tokens": "output_token_details.audio",
         },
         harmless=(
@@ -151,7 +151,7 @@ SHAPES = (
             "searches": "billed_units.search_units",
         },
         total="",
-        harmless=("tokens.input_tokens", "tokens.output_tokens", "cached_tokens"),
+        harmless=("cached_tokens",),
     ),
     Shape(
         "Anthropic and Bedrock Converse, whose input leaves out the cache; or two plain counts",
@@ -165,7 +165,7 @@ SHAPES = (
             "cache_write_1h_tokens": "cache_creation.ephemeral_1h_input_tokens"
             "|cache_details.1h.input_tokens",
             "reasoning_tokens": "output_tokens_details.thinking_tokens"
-            "|output_tokens_details.reasoning_tokens",
+            "|output_tokens_details.reasoning_tokens|reasoning_tokens",
             "image_output_tokens": "output_tokens_details.image_tokens",
             "searches": _SEARCHES,
         },
@@ -184,10 +184,12 @@ SHAPES = (
             "cache_read_tokens": "cached_content_token_count",
             "reasoning_tokens": "thoughts_token_count",
             "audio_input_tokens": "prompt_tokens_details.audio.token_count"
-            "+tool_use_prompt_tokens_details.audio.token_count",
+            "+tool_use_prompt_tokens_details.audio.token_count"
+            "|prompt_token_details.audio.token_count",
             "audio_output_tokens": "candidates_tokens_details.audio.token_count",
             "image_input_tokens": "prompt_tokens_details.image.token_count"
-            "+tool_use_prompt_tokens_details.image.token_count",
+            "+tool_use_prompt_tokens_details.image.token_count"
+            "|prompt_token_details.image.token_count",
             "image_output_tokens": "candidates_tokens_details.image.token_count",
             "cache_read_audio_tokens": "cache_tokens_details.audio.token_count",
         },
@@ -209,7 +211,11 @@ SHAPES = (
     Shape(
         "Ollama",
         markers=("eval_count", "prompt_eval_count"),
-        counts={"input_tokens": "prompt_eval_count", "output_tokens": "eval_count"},
+        counts={
+            "input_tokens": "prompt_eval_count",
+            "output_tokens": "eval_count",
+            "cache_read_tokens": "prompt_eval_cached_count",
+        },
     ),
     Shape(
         "One count: embeddings and rerankers at Voyage, Jina, Bedrock and Vertex",
@@ -225,7 +231,10 @@ HARMLESS = re.compile(
     total_token_count
     # Timings and speeds. A duration of audio or of a tool's run can be billed, and is not here.
     | (queue|prompt|completion|total|load|eval|prompt_eval|predicted)_(time|duration|ms)
-    | (.*[._])?(latency|latency_ms|per_sec|per_second|time_to_first_token) | time_info\..*
+    | (?!.*(audio|video|bill|execution)).*_(ms|us|ns|millis|milliseconds)
+    | (.*[._])?(latency|per_sec|per_second|time_to_first_token|ttft|tps|time_info|timings?)([._].*)?
+    # What was used beside what is billed: Cohere's tokens, xAI's context, and Groq's hardware.
+    | (tokens|context_details)\.\w+_tokens | [ds]ram_cached_tokens
     # Parts of a count that are billed at that count's own rate.
     | .*_details\.(text|(accepted|rejected)_prediction)_tokens
     | (prompt|input)_tokens_details\.(video|multimodal)_tokens

@@ -26,11 +26,21 @@ _FIELDS_WITH_A_FEE = {
     "usage_breakdown.models": Paths("usage_breakdown.models"),  # Groq's compound models.
     "grounding_chunks.maps": _in_grounding("grounding_chunks.maps"),  # Google Maps.
     "retrieval_queries": _in_grounding("retrieval_queries"),  # Vertex AI Search.
+    "executed_tools": Paths("choices.message.executed_tools", "choices.delta.executed_tools"),
 }
+# Gemini's other tools, whose results are billed as input: URLs, code and file search.
+_BILLED_CONTEXT = Paths(
+    "candidates.url_context_metadata.url_metadata",
+    "candidates.content.parts.code_execution_result",
+    "candidates.grounding_metadata.grounding_chunks.retrieved_context",
+)
+_CONTEXT = "tool_use_prompt_token_count"
+_MIXED_CONTEXT = "its usage does not tell free search results from other tools' billed ones."
 _MOST_QUERIES = 1000
 # A reply that has none of these has used no tool.
 FIELDS_OF_TOOLS = _QUERIES.first_names.union(
-    ("output", "tool_usage"), *(paths.first_names for paths in _FIELDS_WITH_A_FEE.values())
+    ("output", "tool_usage", "svg_usage"),
+    *(paths.first_names for paths in _FIELDS_WITH_A_FEE.values()),
 )
 
 
@@ -41,6 +51,7 @@ class ToolUse:
         self._passes: list[Reply] = []
         self._query_hashes: set[int] = set()  # A query is the user's text, so it is not kept.
         self._searches = 0
+        self._has_billed_context = False
         self._unpriced_fields: set[str] = set()
         self._unpriced_items: tuple[str, ...] = ()
 
@@ -49,7 +60,19 @@ class ToolUse:
         for each in self._passes:
             reply = reply.with_pass(each)
         unpriced = (*sorted(self._unpriced_fields), *self._unpriced_items)
-        return replace(reply, unknown_fields=reply.unknown_fields + unpriced)
+        reply.unknown_fields += unpriced
+        if self._query_hashes and self._has_billed_context:
+            reply.doubt = reply.doubt or _MIXED_CONTEXT
+        return reply
+
+    def billed_part(self, usage: dict[str, Any]) -> dict[str, Any]:
+        """Gemini counts what Google Search gave the model as input, but does not bill it."""
+        if _CONTEXT not in usage or self._has_billed_context or not self._query_hashes:
+            return usage
+        billed = {name: value for name, value in usage.items() if "tool_use_prompt" not in name}
+        if "total_token_count" in billed:
+            billed["total_token_count"] -= usage[_CONTEXT]
+        return billed
 
     def searches(self, model: str) -> int:
         return self._searches or billed_searches(len(self._query_hashes), model)
@@ -61,7 +84,11 @@ class ToolUse:
         for name, path in _FIELDS_WITH_A_FEE.items():
             if path.values(fields):
                 self._unpriced_fields.add(name)
-        if isinstance(fields.get("output"), list) or "tool_usage" in fields:
+        self._has_billed_context |= bool(_BILLED_CONTEXT.values(fields))
+        if "svg_usage" in fields:  # A text model writes the SVG for OpenAI's image model.
+            svg = fields["svg_usage"]
+            self._passes = [replace(read_counts(svg), model=text_at(svg, "model"))]
+        elif isinstance(fields.get("output"), list) or "tool_usage" in fields:
             self._note_response(fields)
 
     def _note_response(self, response: Mapping[str, Any]) -> None:

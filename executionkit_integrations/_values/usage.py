@@ -72,7 +72,8 @@ class Reply:
         is_queued: Whether this only accepts a background job, whose usage comes later.
         may_lack_cache_lifetimes: Whether 1-hour cache writes may look like any other.
         is_summary: Whether the counts are a framework's summary of the provider's own.
-        is_unbilled: Whether the provider waives `usage`, as it does for some refusals.
+        is_unbilled: Whether the provider waives `usage`, as it does for some refusals, for a
+            blocked prompt and for an error before any output. Nothing is then left to estimate.
         is_deployment: Whether the name asked for is an Azure deployment's, and so no model's.
     """
 

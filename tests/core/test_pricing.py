@@ -16,6 +16,7 @@ from executionkit_integrations._pricing.price import RatePrice
 from executionkit_integrations._providers.counts import read_usage
 from tests.core.calls import metered, spend, started
 
+PROFILE = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a1"
 FULL = Rates.per_million(
     input=3,
     output=15,
@@ -78,12 +79,13 @@ def test_no_usage_costs_more_than_its_worst_case(counts, tiers):
     ("details", "advice"),
     [
         ({"cache_write_tokens": 500, "cache_write_1h_tokens": 100}, "cache_write="),
+        ({"cache_read_tokens": 900}, "cache_read="),
         ({"audio_input_tokens": 5}, "audio_input="),
         ({"searches": 1}, "per_search="),
         ({"service_tiers": ("priority",)}, "service_tiers="),
     ],
 )
-def test_a_missing_rate_that_may_undercharge_warns_once(details, advice):
+def test_a_missing_rate_that_may_change_the_bill_warns_once(details, advice):
     handler = metered(rates=Rates(input=1e-6, output=0))
     with pytest.warns(CostWarning, match=advice) as caught:
         [spend(handler, usage=CallUsage(1000, **details)) for _ in range(3)]
@@ -91,8 +93,8 @@ def test_a_missing_rate_that_may_undercharge_warns_once(details, advice):
 
 
 @pytest.mark.filterwarnings("error")
-def test_cache_reads_with_no_rate_are_charged_as_input_in_silence():
-    assert cost(CallUsage(1000, cache_read_tokens=900), Rates(input=1e-6, output=0)) == 0.001
+def test_free_input_needs_no_cache_rate():
+    assert cost(CallUsage(1000, 10, cache_read_tokens=900), Rates(input=0, output=1e-4)) == 0.001
 
 
 def test_a_warning_that_is_set_to_raise_loses_no_cost():
@@ -122,6 +124,13 @@ def test_a_stated_cost_is_taken_on_request_and_its_absence_is_an_estimate():
         ("claude@20250929", "", "claude"),
         ("claude[1m]", "", "claude[1m]"),
         ("claude1", "", "*"),
+        ("GPT-4o", "", "gpt-4o"),
+        ("openrouter/openai/gpt-4o-2024-08-06", "", "gpt-4o"),
+        ("openai/gpt-4o-2024-05-13", "", "gpt-4o-2024-05-13"),
+        ("openai/gpt-5", "", "gpt-*"),
+        ("azure/gpt-4o", "gpt-4o-2024-08-06", "gpt-4o"),
+        ("azure/gpt-4o", "", "azure/gpt-4o"),
+        (PROFILE, "claude", PROFILE),
         ("gpt-4o", "gpt-4o-2024-05-13", "gpt-4o-2024-05-13"),
         ("deployment", "gpt-4o-2024-08-06", "gpt-4o"),
         ("deployment", "gpt-4o", "gpt-4o"),
@@ -130,6 +139,7 @@ def test_a_stated_cost_is_taken_on_request_and_its_absence_is_an_estimate():
 )
 def test_the_best_match_wins_and_the_record_shows_it(asked, served, key):
     keys = ["gpt-*", "gpt-4*", "gpt-4o", "gpt-4o-2024-05-13", "claude", "claude[1m]", "deployment"]
+    keys += ["azure/gpt-4o", PROFILE]
     handler = metered(rates=dict.fromkeys(keys, FULL), input_rate=0, output_rate=0)
     records = []
     handler.tracker.subscribe(records.append)

@@ -1,5 +1,6 @@
 """A cost is exact only if every part of the reply has a rate, and its counts add up."""
 
+import json
 import warnings
 
 import pytest
@@ -15,8 +16,10 @@ from tests.wire.helpers import cost_warnings
 both_frameworks = pytest.mark.parametrize("framework", [LangChain, LlamaIndex])
 whole_and_streamed = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
-CHEAP = Rates.per_million(input=1, output=2)
+CHEAP = Rates.per_million(input=1, output=2, cache_read=1)
 DEAR = Rates.per_million(input=10, output=20)
+PROFILE = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
+ARN = "arn:aws:bedrock:us-east-1:123456789012"
 COUNTS = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
 RESPONSE_COUNTS = {
     "input_tokens": 1000,
@@ -26,6 +29,8 @@ RESPONSE_COUNTS = {
     "total_tokens": 1100,
 }
 GEMINI_COUNTS = {"promptTokenCount": 1000, "candidatesTokenCount": 100, "totalTokenCount": 1100}
+SEARCHED = {"groundingMetadata": {"webSearchQueries": ["foxes"]}}
+READ_A_PAGE = {"urlContextMetadata": {"urlMetadata": [{"retrievedUrl": "https://example.com"}]}}
 
 
 @pytest.fixture
@@ -85,9 +90,68 @@ def test_another_model_with_no_key_is_charged_as_the_one_asked_for(charge, frame
 
 @both_frameworks
 @whole_and_streamed
-def test_an_azure_deployment_is_no_cause_to_warn(charge, framework, streamed):
-    reply, rates = tokens(model="gpt-4.1-2025-04-14"), {"my-deployment": CHEAP}
-    assert charge(framework, "azure", reply, rates, streamed) == (0.0012, True, [])
+@pytest.mark.parametrize("others", [{}, {"gpt-4": Rates.per_million(input=30, output=60)}])
+def test_an_azure_deployments_key_is_its_price(charge, framework, others, streamed):
+    rates = {"my-deployment": Rates.per_million(input=10, output=30), **others}
+    assert charge(framework, "azure", tokens(model="gpt-4"), rates, streamed) == (0.013, True, [])
+
+
+@pytest.mark.parametrize(
+    ("deployment", "rates"),
+    [
+        ("model-router", {"model-router": DEAR}),
+        ("picker", {"picker": Rates.per_million(input=10, output=20, router_input=0)}),
+        ("gpt-prod", {"gpt-*": DEAR}),
+    ],
+)
+def test_on_azure_a_router_or_a_pattern_gives_way_to_the_model(charge, deployment, rates):
+    rates, options = rates | {"nano": CHEAP}, {"azure_deployment": deployment}
+    assert charge(LangChain, "azure", tokens(model="nano"), rates, **options) == (0.0012, True, [])
+
+
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("asked", "key", "cost"),
+    [
+        (PROFILE, PROFILE, 0.012),
+        (PROFILE, "us.anthropic.*", 0.012),
+        (PROFILE, "*claude*", 0.0012),
+        (f"{ARN}:inference-profile/{PROFILE}", PROFILE, 0.012),
+        (
+            f"{ARN}:default-prompt-router/anthropic.claude:1",
+            f"{ARN}:default-prompt-router/*",
+            0.0012,
+        ),
+    ],
+)
+def test_a_bedrock_ids_key_is_its_price(charge, asked, key, cost, streamed):
+    reply, rates = (
+        tokens(model="claude-sonnet-4-5"),
+        {key: DEAR, "claude-sonnet-4-5": CHEAP, "claude-sonnet-*": CHEAP},
+    )
+    charged = charge(LangChain, "bedrock_invoke", reply, rates, streamed, model=asked)
+    assert charged == (cost, True, [])
+
+
+@both_frameworks
+def test_a_gateways_prefix_does_not_hide_a_key(charge, framework):
+    rates, reply = {"gpt-4o": CHEAP, "*": DEAR}, tokens(model="openai/gpt-4o")
+    api = "openai_chat" if framework is LangChain else "openai_like"
+    assert charge(framework, api, reply, rates, model="openai/gpt-4o") == (0.0012, True, [])
+
+
+@both_frameworks
+@whole_and_streamed
+@pytest.mark.parametrize("api", ["openai_chat", "ollama"])
+def test_cache_reads_are_exact_only_with_their_rate(charge, framework, api, streamed):
+    reply = tokens(cache_read_tokens=900)
+    rates = Rates.per_million(input=1, output=2, cache_read=0.1)
+    assert charge(framework, api, reply, rates, streamed) == (0.00039, True, [])
+    flat = Rates.per_million(input=1, output=2)
+    cost, exact, [warning] = charge(framework, api, reply, flat, streamed)
+    assert (cost, exact) == (0.0012, False)
+    assert "above the bill" in warning
+    assert "cache_read=" in warning
 
 
 @both_frameworks
@@ -118,7 +182,7 @@ def test_a_routers_stated_cost_beats_the_rates_of_the_model_that_answered(charge
     ("api", "usage", "name"),
     [
         ("openai_chat", COUNTS | {"gpu_seconds": 3}, "gpu_seconds"),
-        ("openai_chat", COUNTS | {"audio_duration": 2.5}, "audio_duration"),
+        ("openai_chat", COUNTS | {"audio_duration_ms": 2500}, "audio_duration_ms"),
         ("openai_chat", COUNTS | {"fees": {"tools": "0.02"}}, "fees.tools"),
         ("openai_chat", COUNTS | {"prompt_tokens_details": {"scent_tokens": 7}}, "scent_tokens"),
         ("openai_responses", RESPONSE_COUNTS | {"num_sources_used": 4}, "num_sources_used"),
@@ -137,11 +201,20 @@ def test_an_unknown_count_is_named_once(charge, framework, api, usage, name, str
     "usage",
     [
         COUNTS | {"gpu_seconds": 0, "queue_time": 0.2, "region": "west", "is_warm": True},
+        COUNTS | {"latency_checkpoint": {"engine_ttft_ms": 43, "first": 2}, "decode_ms": 8},
+        COUNTS | {"context_details": {"input_tokens": 1000, "output_tokens": 101}},
         {"prompt_tokens": "1000", "completion_tokens": "100"},
         {"prompt_tokens": 1000.0, "completion_tokens": 100.0, "total_tokens": "1100"},
         COUNTS | {"completion_tokens": 1, "completion_tokens_details": {"reasoning_tokens": 99}},
     ],
-    ids=["harmless fields", "strings", "floats", "reasoning beside the output"],
+    ids=[
+        "harmless fields",
+        "timings",
+        "context",
+        "strings",
+        "floats",
+        "reasoning beside the output",
+    ],
 )
 def test_odd_but_sound_usage_is_exact(charge, framework, usage, streamed):
     reply = Reply(stated_usage=usage)
@@ -294,6 +367,100 @@ def test_geminis_unspecified_modality_is_text(charge, framework, modality):
 def test_gemini_bills_searches_by_its_generation(charge, framework, model, cost):
     rates = Rates(input=0, output=0, per_search=0.01)
     assert charge(framework, "gemini", tokens(searches=3), rates, model=model) == (cost, True, [])
+
+
+@both_frameworks
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("tools", "cost", "is_exact"),
+    [
+        (SEARCHED, 0.032241, True),
+        (READ_A_PAGE, 0.04057, True),
+        (SEARCHED | READ_A_PAGE, 0.05057, False),
+    ],
+    ids=["search", "page", "both"],
+)
+def test_geminis_search_context_is_free(charge, framework, tools, cost, is_exact, streamed):
+    usage = {"promptTokenCount": 151, "toolUsePromptTokenCount": 18_329}
+    usage |= {"candidatesTokenCount": 2209, "totalTokenCount": 20_689}
+    content = {"role": "model", "parts": [{"text": "Here."}]}
+    candidates = [{"content": content, "finishReason": "STOP", **tools}]
+    reply = Reply(text="", stated_usage=usage, fields={"candidates": candidates})
+    rates = Rates.per_million(input=1, output=10, per_search=0.01)
+    charged, exact, warned = charge(
+        framework, "gemini", reply, rates, streamed, model="gemini-3-pro"
+    )
+    assert (charged, exact, not warned) == (cost, is_exact, is_exact)
+
+
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("model", "cost", "is_exact"),
+    [("gpt-4o-search-preview", 0.0262, True), ("other", 0.0012, False)],
+)
+def test_a_search_that_no_usage_shows_is_priced_or_an_estimate(
+    charge, model, cost, is_exact, streamed
+):
+    rates = Rates.per_million(input=1, output=2, per_search=0.025)
+    options = {"model": model, "extra_body": {"web_search_options": {}}}
+    charged, exact, warned = charge(LangChain, "openai_chat", tokens(), rates, streamed, **options)
+    assert (charged, exact, not warned) == (cost, is_exact, is_exact)
+
+
+@whole_and_streamed
+def test_a_tool_that_groq_ran_makes_an_estimate(charge, streamed):
+    tool = {"index": 0, "type": "search", "arguments": "{}"}
+    message = {"role": "assistant", "content": "Here.", "executed_tools": [tool]}
+    choice = {"index": 0, "delta" if streamed else "message": message}
+    fields = {"id": "1", "model": "gpt-4o", "choices": [choice]}
+    last = fields | {
+        "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}],
+        "usage": COUNTS,
+    }
+    events = "".join(f"data: {json.dumps(each)}\n\n" for each in (fields, last))
+    whole = json.dumps(fields | {"usage": COUNTS}).encode(), "application/json"
+    reply = Reply(raw=(events.encode(), "text/event-stream") if streamed else whole)
+    cost, exact, [warning] = charge(LangChain, "openai_chat", reply, CHEAP, streamed)
+    assert (cost, exact) == (0.0012, False)
+    assert "executed_tools" in warning
+
+
+@whole_and_streamed
+def test_groqs_hardware_counters_do_not_replace_its_usage(charge, streamed):
+    reply = tokens(fields={"x_groq": {"id": "1", "usage": {"sram_cached_tokens": 512}}})
+    assert charge(LangChain, "openai_chat", reply, CHEAP, streamed) == (0.0012, True, [])
+
+
+@whole_and_streamed
+def test_coheres_reasoning_is_inside_its_billed_units(charge, streamed):
+    billed = {"input_tokens": 1000, "output_tokens": 100}
+    reply = Reply(
+        stated_usage={"billed_units": billed, "tokens": billed | {"reasoning_tokens": 80}}
+    )
+    assert charge(LlamaIndex, "cohere", reply, CHEAP, streamed) == (0.0012, True, [])
+
+
+@pytest.mark.parametrize(
+    ("medium", "rates", "cost", "missing"),
+    [
+        ("audio", {"audio_input": 10}, 0.0064, None),
+        ("image", {"image_input": 5}, 0.0034, None),
+        ("audio", {}, 0.001, "audio_input="),
+        ("image", {}, 0.001, "image_input="),
+        ("video", {}, 0.001, "video_tokens"),
+    ],
+)
+def test_media_in_an_embedding_has_its_own_rate(provider, medium, rates, cost, missing):
+    usage = {"prompt_tokens": 1000, "prompt_tokens_details": {f"{medium}_tokens": 600}}
+    provider.reply = Reply(stated_usage=usage)
+    rates = {"text-embedding-3-small": Rates.per_million(input=1, output=0, **rates)}
+    with cost_warnings() as warned, LangChain.handler(rates=rates, watch="all") as handler:
+        LangChain.models.openai_embeddings(provider).embed_query("A fox.")
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (
+        cost,
+        cost if missing else 0,
+    )
+    assert [missing in each for each in warned] == ([True] if missing else [])
 
 
 @whole_and_streamed

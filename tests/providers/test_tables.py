@@ -30,7 +30,7 @@ LONG = "x" * 50_000
             "embedding",
             "text-embedding-005",
         ),
-        (f"{VERTEX}/google/models/imagen-4:predict", {}, "unpriced", "imagen-4"),
+        (f"{VERTEX}/google/models/imagen-4:predict", {}, "image", "imagen-4"),
         ("/v1beta/models/gemini-embedding:batchEmbedContents", {}, "embedding", "gemini-embedding"),
         ("/model/meta.llama-v1%3A0/invoke", {}, "chat", "meta.llama-v1:0"),
         ("/model/amazon.titan-embed-text/invoke", {}, "embedding", "amazon.titan-embed-text"),
@@ -43,7 +43,8 @@ LONG = "x" * 50_000
         ),
         ("/v1/agents/completions", {"messages": []}, "chat", ""),
         ("/v2/rerank", {"model": "rerank-v3.5", "documents": []}, "rerank", "rerank-v3.5"),
-        ("/v1/audio/speech", {"model": "tts-1"}, "unpriced", "tts-1"),
+        ("/v1/audio/speech", {"model": "tts-1"}, "speech", "tts-1"),
+        ("/openai/deployments/prod/embeddings", {"model": "m", "input": ""}, "embedding", "prod"),
     ],
 )
 def test_a_path_gives_the_kind_and_the_model(path, body, kind, model):
@@ -61,10 +62,53 @@ def test_a_path_gives_the_kind_and_the_model(path, body, kind, model):
         f"{VERTEX}/anthropic/models/count-tokens:rawPredict",
         "/model/claude/count-tokens",
         "/api/show",
+        "/v1/files",
+        "/v1/moderations",
+        "/v1/containers/c/files",
+        "/v1/batches/b/cancel",
+        "/v1/messages/batches/b/cancel",
+        "/v1/responses/r/cancel",
+        "/v1/fine_tuning/jobs/j/pause",
+        "/v1/sessions/s/archive",
+        "/v1/projects/p/locations/l/tuningJobs/1:cancel",
+        "/v1/projects/p/locations/l/endpoints/1:predict",
+        "/model-invocation-job/j/stop",
     ],
 )
 def test_free_apis_are_not_listed(path):
     assert find_api(path) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages/batches", {"requests": []}),
+        ("/v1/sessions", {"agent": "a"}),
+        (
+            "/v1/sessions/s/events",
+            {"events": [{"type": "user.interrupt"}, {"type": "user.message"}]},
+        ),
+        ("/v1/deployments/d/run", None),
+        ("/v1/agents/sessions", {"agent_id": "a"}),
+        ("/v1/agents/sessions/s/events", {"events": [{"type": "agent.session.input.message"}]}),
+        ("/v1/containers", {"name": "c"}),
+        ("/v1/threads/t/runs/r/submit_tool_outputs", {"tool_outputs": []}),
+        ("/v1/fine_tuning/jobs", {"model": "m"}),
+        ("/v1/videos", None),
+        ("/v1/projects/p/locations/l/batchPredictionJobs", {}),
+        ("/v1/projects/p/locations/l/tuningJobs", {}),
+        (f"{VERTEX}/google/models/veo-3:predictLongRunning", {}),
+        ("/model-customization-jobs", {}),
+    ],
+)
+def test_paid_apis_that_no_rate_fits_are_known(path, body):
+    api = find_api(path)
+    assert (api.kind_of(path, body), api.is_request(body)) == ("unpriced", True)
+
+
+@pytest.mark.parametrize("event", ["user.interrupt", "agent.session.input.cancel"])
+def test_stopping_a_hosted_agent_is_free(event):
+    assert not find_api("/v1/sessions/s/events").is_request({"events": [{"type": event}]})
 
 
 @pytest.mark.parametrize("path", ["/rooms/7/messages", "/v1/chat", "/api/chat", "/search/rerank"])

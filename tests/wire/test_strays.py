@@ -268,8 +268,7 @@ def test_a_direct_call_to_a_model_with_no_rate_is_not_sent(provider):
 @pytest.mark.parametrize(
     ("path", "options"),
     [
-        ("images/generations", {"json": {"model": "gpt-image-1", "prompt": "A fox."}}),
-        ("audio/transcriptions", {"files": {"file": b"sound"}}),
+        ("videos", {"files": {"input_reference": b"picture"}}),
         ("chat/completions", {"content": [b"{", b"}"]}),
         ("chat/completions", {"content": b"\x1f\x8b", "headers": {"content-encoding": "gzip"}}),
         ("embeddings", {"json": {"model": "unknown", "input": "A fox."}}),
