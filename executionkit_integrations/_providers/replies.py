@@ -138,6 +138,7 @@ class ReplyReader:
         self._sees_the_start = False
         self._is_http_reply = False  # A framework also hands over bodies of errors that are billed.
         self._is_whole = False
+        self._is_document = False
         self._is_running = False
         self._is_queued = False
         self._doubt = ""
@@ -174,6 +175,7 @@ class ReplyReader:
 
     def read_whole(self, body: Any) -> Reply:
         self._is_whole = not _is_event(body)
+        self._is_document = not isinstance(body, list)
         # Gemini's streams without server-sent events are one JSON list of events.
         for event in body if isinstance(body, list) else [body]:
             self.feed(event)
@@ -202,9 +204,11 @@ class ReplyReader:
             if "metadata" in outer and fields_of(part(outer["metadata"], "usage")):
                 parts.append(given_fields(outer["metadata"]))
             self._note_finished_choices(outer)
-            self._has_output = self._has_output or shows_output(outer)
             self._has_failed |= outer.get("type") in ("error", "response.failed")
             self._has_failed |= bool(outer.get("error"))
+            # The one document of a whole reply is searched for output only if it has an error.
+            if not self._has_output and (self._has_failed or not self._is_document):
+                self._has_output = shows_output(outer)
             for fields in parts:
                 self._note_names(fields)
                 if not FIELDS_OF_TOOLS.isdisjoint(fields):
