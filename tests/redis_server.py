@@ -74,7 +74,7 @@ class RedisServer:
         self._process.send_signal(signal.SIGCONT)
 
     def client(self, **options):
-        return self._redis.Redis(host="127.0.0.1", port=self.port, **options)
+        return self._redis.Redis(**{"host": "127.0.0.1", "port": self.port, **options})
 
     def command(self, *words):
         with self.client() as client:

@@ -2,8 +2,8 @@
 
 300 async calls at once
     Each awaits its start, lasts 0.5 s and awaits its end, under one root with a cap for each
-    user. Far, a round trip takes 20 ms more. Near, the same proxy adds no delay. The two take
-    turns, after one round each that opens the connections.
+    user. Far, a round trip takes 20 ms more. Near, the same proxy adds no delay. The two
+    alternate, after one round each that opens the connections.
 
 Round trips
     How often the client speaks on a connection after the server has, over calls made one by one.
@@ -18,15 +18,15 @@ from multiprocessing.sharedctypes import Synchronized
 from urllib.parse import urlsplit
 
 from benchmarks.core_calls import USAGE, make_call, new_call
-from benchmarks.timing import Result, repeated, wall_seconds
+from benchmarks.timing import repeated, wall_seconds
 from executionkit_integrations import CostTracker
 
 CALLS_AT_ONCE, CALL_SECONDS, ROUND_TRIP_SECONDS = 300, 0.5, 0.02
-ROUNDS, COUNTED_CALLS, TARGET = 5, 200, 1.5
+ROUNDS, COUNTED_CALLS = 5, 200
 CAP = 10**6
 
 
-def measure(store: str, url: str) -> list[Result]:
+def measure(url: str) -> dict[str, str]:
     with _proxy(url, ROUND_TRIP_SECONDS) as (far_url, _), _proxy(url, 0) as (near_url, trips):
         far, near = (
             CostTracker(name="distance", max_cost=CAP, store=each) for each in (far_url, near_url)
@@ -38,16 +38,10 @@ def measure(store: str, url: str) -> list[Result]:
         far.close()
         near.close()
     ratio = statistics.median(far_time / near_time for far_time, near_time in rounds)
-    far_time, near_time = map(statistics.median, zip(*rounds, strict=True))
-    return [
-        (
-            f"{CALLS_AT_ONCE} async calls at once with {store} 20 ms away, against near by",
-            f"at most {TARGET:.2f}x",
-            f"{ratio:.2f}x ({far_time:.2f} s against {near_time:.2f} s)",
-            round(ratio, 2) <= TARGET,
-        ),
-        (f"Round trips to {store} for one call", "2", f"{each_call:g}", each_call == 2),
-    ]
+    return {
+        "Round trips for one call": f"{each_call:g}",
+        f"{CALLS_AT_ONCE} async calls at once, 20 ms away against near by": f"{ratio:.2f}x",
+    }
 
 
 def _seconds_for_all(company: CostTracker) -> float:

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from .._books.books import Books
-from .._report.budgets import path_of
-from .._values.names import parent_of, root_of
+from .._values.names import parent_of, path_of, root_of
 from ..stores._types import Label
 from .nodes import NO_LABEL, Node, calendar_named, current_period
 from .terminal import Progress, complain, confirm, show

@@ -8,10 +8,10 @@ from string import Template
 
 from .._books.books import Books
 from .._report.arguments import Days, Query
-from .._report.budgets import path_of
 from .._report.rows import NOT_ITEMIZED, Breakdown, break_down
 from .._report.table import rounded, visible
 from .._values.money import format_share
+from .._values.names import path_of
 from .._values.periods import days_of, wall_clock
 from .charts import daily_bars, running_total
 from .nodes import Node, current_period

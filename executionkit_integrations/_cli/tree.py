@@ -7,10 +7,10 @@ from itertools import islice
 
 from .._books.books import Books
 from .._report.arguments import Days
-from .._report.budgets import CurrentPeriod, path_of
-from .._report.rows import rest_name, sum_of
-from .._values.names import budget_key, parent_of, root_of
-from .._values.usage import Tally
+from .._report.budgets import CurrentPeriod
+from .._report.rows import rest_name
+from .._values.names import budget_key, parent_of, path_of, root_of
+from .._values.usage import Tally, sum_of
 from ..stores._types import Balance, Label
 from .nodes import NO_LABEL, Node, calendar_named, current_period
 

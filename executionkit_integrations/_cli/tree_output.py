@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._report.arguments import Days
-from .._report.budgets import path_of
 from .._report.export import figures_of
 from .._report.rows import rest_name
 from .._report.table import Column, Figures, Table, Words, amounts, in_use, rounded, shares
 from .._values.money import to_decimal
-from .._values.names import names_of, parent_of
+from .._values.names import names_of, parent_of, path_of
 from .._values.usage import Tally
 from ..stores._types import Balance
 from .nodes import NO_LABEL, Node

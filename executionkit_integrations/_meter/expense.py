@@ -1,19 +1,19 @@
 """One cost in all of a call's budgets. An estimate can be booked first and corrected later."""
 
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from functools import reduce
 
+from .._books.records import call_record
 from .._pricing.quote import Quote
 from .._tracker.check import Check, Payer
 from .._tracker.client import new_id
 from .._tracker.notices import Notices
 from .._tracker.route import Route
 from .._values.errors import StoreUnavailableError
-from .._values.money import to_decimal
 from .._values.names import quoted_model, storable
 from .._values.records import CallRecord
 from .._values.usage import Reply, Tally
+from ..stores._types import Details, Entry
 from .request import Request
 
 
@@ -33,12 +33,15 @@ class Expense:
         self._is_embedding = request.embedding
         self._step = storable(request.step)
         self._tags = request.tags
+        self._labels = request.labels
+        self._after = request.after
         self._run_id = request.run_id
         self._quotes = quotes
         self._routes = routes
         self._began_at = began_at
         self._id = new_id()
         self._booked: Mapping[Payer, Tally] = {}
+        self._entries: Mapping[Route, Entry] = {}
         self._announced: Mapping[Payer, Tally] = {}
         self._rate_keys: dict[Payer, str | None] = {}
         self._warnings: list[tuple[Payer, str]] = []
@@ -46,30 +49,31 @@ class Expense:
     def book(self, replies: Sequence[Reply], notices: Notices) -> list[Check]:
         """Make the books show what these replies cost. Returns the caps that are now reached.
 
-        The first booking takes the place of the routes' holds, and a later one books the
-        difference. One that was interrupted can be repeated.
+        The first booking takes the place of the routes' holds, and a later one corrects it. Only
+        an estimate can be corrected. A booking that was interrupted can be repeated.
         """
         self.model = self.model or storable(replies[-1].model or self._asked)
         tallies = {payer: self._price(payer, replies) for payer in self._quotes}
-        changes = _difference(tallies, self._booked)
+        entries = {route: self._entry_in(route, tallies, replies) for route in self._routes}
         reached = []
-        for route in self._routes:
-            charge = route.charge(self.model, self._step, changes)
+        for route, entry in entries.items():
             try:
-                reached += route.settle(charge, self._id, notices)
+                reached += route.settle(entry, notices, self._entries.get(route))
             except StoreUnavailableError as error:
                 if not route.may_go_unchecked:
                     raise
                 _, payer = route.members[0]
                 self._warnings.append((payer, str(error)))
-        # In one statement, so that an interrupt cannot come between the totals and their id.
-        self.replies, self._booked, self._id = replies, tallies, new_id()
-        for route in self._routes:
-            route.hold = None
+        self.replies, self._booked, self._entries = replies, tallies, entries
+        for route, entry in entries.items():
+            if route.hold and route.hold.id == entry.id:
+                route.hold = None
         return reached
 
     def announce(self, notices: Notices) -> None:
         """Add a record of what was booked since the last one to the notices, with its warnings."""
+        if self._announced:
+            self._id = new_id()  # This record is of the difference, and so of another cost.
         for route in self._routes:
             route.tell_subscribers(self._unannounced, notices)
         self._announced = self._booked
@@ -96,18 +100,33 @@ class Expense:
         return self._record_of(_difference(self._booked, self._announced)[payer], payer)
 
     def _record_of(self, tally: Tally, payer: Payer) -> CallRecord:
-        return CallRecord(
-            model=self.model,
-            rate_key=self._rate_keys[payer],
-            step=self._step,
-            tags=tuple(self._tags),
-            usage=tally.usage,
-            cost=to_decimal(tally.cost),
-            estimated=tally.estimated > 0 or any(reply.doubt for reply in self.replies),
+        return call_record(self.model, self._step, self._details(payer, self.replies), tally)
+
+    def _entry_in(
+        self, route: Route, tallies: Mapping[Payer, Tally], replies: Sequence[Reply]
+    ) -> Entry:
+        _, innermost = route.members[-1]
+        details = self._details(innermost, replies)
+        details.budget = route.named_budget
+        charge = route.charge(self.model, self._step, tallies, details)
+        earlier = self._entries.get(route)
+        entry = earlier.corrected(charge) if earlier else route.entry_for(charge, self._id)
+        entry.is_provisional = any(reply.doubt or reply.is_queued for reply in replies)
+        return entry
+
+    def _details(self, payer: Payer, replies: Sequence[Reply]) -> Details:
+        return Details(
+            kind="call",
             id=self._id,
-            time=datetime.fromtimestamp(self._began_at, UTC),
+            time=self._began_at,
+            asked=storable(self._asked),
+            rate_key=self._rate_keys[payer],
+            tags=tuple(self._tags),
+            labels=self._labels,
+            after=tuple(self._after),
             run_id=self._run_id,
-            response_id=self.replies[-1].id or None,
+            is_embedding=self._is_embedding,
+            replies=tuple(replies),
         )
 
     def _price(self, payer: Payer, replies: Sequence[Reply]) -> Tally:

@@ -34,7 +34,7 @@ class Query:
 def check_query(by: object, since: object, until: object, depth: object, top: object) -> Query:
     query = Query(
         by=_check_by(by),
-        days=_check_days(since, until),
+        days=days_between(since, until),
         depth=_check_count(depth, "depth", least=0),
         top=_check_count(top, "top", least=1),
     )
@@ -55,7 +55,7 @@ def _check_by(by: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _check_days(since: object, until: object) -> Days | None:
+def days_between(since: object, until: object) -> Days | None:
     if since is None and until is None:
         return None
     first = FIRST_DAY if since is None else _check_day(since, "since")

@@ -1,8 +1,7 @@
-"""A budget as reports see it: its path and its current period."""
+"""A budget as reports see it."""
 
 from typing import NamedTuple
 
-from .._values.names import names_of
 from .._values.periods import Per, Slot
 from ..stores._types import Account
 
@@ -17,11 +16,3 @@ class CurrentPeriod(NamedTuple):
     @property
     def account(self) -> Account:
         return self.budget, self.slot.period(self.per)
-
-
-def path_of(key: str) -> str:
-    """A budget's names joined by "/". One that holds a slash or a quote is quoted, as in CSV."""
-    return "/".join(
-        '"' + name.replace('"', '""') + '"' if "/" in name or '"' in name else name
-        for name in names_of(key)
-    )

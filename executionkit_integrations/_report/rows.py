@@ -3,15 +3,16 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from .._books.books import Books
-from .._values.names import parent_of, root_of
+from .._values.names import parent_of, path_of, root_of
 from .._values.periods import days_of
-from .._values.usage import Tally
+from .._values.usage import Tally, sum_of
 from ..stores._types import Grouping, Row
 from .arguments import Days, Query
-from .budgets import CurrentPeriod, path_of
+from .budgets import CurrentPeriod
 
 NOT_ITEMIZED = "(not itemized)"
 
@@ -29,6 +30,8 @@ class Breakdown(NamedTuple):
 
 def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> Breakdown:
     """Sum budgets of which none is inside another."""
+    if len(budgets) == 1 and (ranked := _ranked_by_the_store(books, budgets[0], query)):
+        return ranked
     sums: Sums = {}
     not_itemized = Tally()
     for period in budgets:
@@ -56,8 +59,27 @@ def rest_name(count: int) -> str:
     return f"({count:,} more)"
 
 
-def sum_of(tallies: Iterable[Tally]) -> Tally:
-    return Tally(*map(sum, zip(*tallies, strict=True)))
+def _ranked_by_the_store(books: Books, period: CurrentPeriod, query: Query) -> Breakdown | None:
+    """The dearest children, without reading them all. None if that might give other rows."""
+    if query.by != ("budget",) or query.days or not query.top or query.depth == 0:
+        return None
+    key, account = period.budget, period.account
+    [balance] = books.read(root_of(key), [account])
+    own_rows = _stored_rows(books, period, replace(query, depth=0))
+    if sum(row.tally.calls for row in own_rows) < balance.tally.calls:
+        return None  # Some of the total is no longer itemized.
+    ranking = books.ranking(*account, query.top)
+    if not ranking or ranking.children <= query.top or not (ranking.is_flat or query.depth == 1):
+        return None
+    sums: Sums = {(child,): tally for child, tally in ranking.dearest}
+    own_share = balance.tally.minus(ranking.total)
+    if any(own_share):
+        sums[key,] = own_share
+    kept = _dearest(sums, query.top)
+    rows = [(_shown(names, query.by), kept[names]) for names in _in_order(kept, query.by)]
+    left_out = ranking.children + any(own_share) - query.top
+    rows.append(((rest_name(left_out),), balance.tally.minus(sum_of(kept.values()))))
+    return Breakdown(query.by, rows, balance.tally, _covered_time([period], None), has_rest=True)
 
 
 def _stored_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[Row]:

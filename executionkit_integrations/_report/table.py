@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._values.money import SCALE, format_share, to_decimal
-from .._values.usage import Tally
-from .rows import NOT_ITEMIZED, Breakdown, Names, rest_name, sum_of
+from .._values.usage import Tally, sum_of
+from .rows import NOT_ITEMIZED, Breakdown, Names, rest_name
 
 MOST_ROWS = 500
 

@@ -67,6 +67,7 @@ class Tree:
 
     calendar: Calendar
     retention_seconds: int
+    call_retention_seconds: int
     allows_when_down: bool
     history: History = field(default_factory=History)
 
@@ -90,6 +91,8 @@ class Budget:
         self.root = root_of(self.key)
         self.max_cost: int | None = None  # As the code set it. The store may override it.
         self.label: Label | None = None
+        # A tracker that was never given a cap may be a script's, beside workers that have one.
+        self.may_replace_label = False
         self.listeners: Any = None  # Kept alive here, as the client refers to them weakly.
 
     def upwards(self) -> tuple["Budget", ...]:
@@ -106,8 +109,11 @@ class Budget:
         return self.client.identity, self.key
 
     def set_max_cost(self, max_cost: int | None) -> None:
-        self.max_cost = max_cost
-        self.label = Label(max_cost, self.per, str(self.tree.calendar.zone))
+        self.max_cost, self.may_replace_label = max_cost, True
+        self.set_label()
+
+    def set_label(self) -> None:
+        self.label = Label(self.max_cost, self.per, str(self.tree.calendar.zone))
 
     def account(self, slot: Slot) -> Account:
         return self.key, slot.period(self.per)

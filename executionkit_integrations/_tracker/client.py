@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary, ref
 
@@ -12,12 +11,14 @@ from .._books.books import Books
 from .._values.errors import StoreUnavailableError
 from ..stores._contract import Store
 from ..stores._memory import MemoryStore
-from ..stores._types import Account, Balance, Charge, Hold, Limit
+from ..stores._types import Account, Balance, Entry, Limit, Write
 from .queues import WaitQueues
 
 IDLE_SECONDS = 600.0  # How long a reservation outlives its call's last progress.
 
 T = TypeVar("T")
+# Gets the balances of a settle that the store answers after its caller has gone on.
+OnLate = Callable[[list[Balance]], None]
 
 
 class _Process:
@@ -37,7 +38,7 @@ _serial = itertools.count()
 
 
 def new_id() -> str:
-    return f"{process.name}{next(_serial):x}"
+    return f"{process.name}{next(_serial):06x}"
 
 
 class OpenCall(Protocol):
@@ -53,25 +54,6 @@ class OpenCall(Protocol):
         """What it holds in an account, and what it counts as while it cannot finish."""
 
 
-@dataclass(slots=True)
-class Settlement:
-    """The arguments of `Books.settle`, kept so that it can be sent again."""
-
-    root: str
-    id: str
-    hold: Hold | None
-    charge: Charge | None
-    accounts: Sequence[Account] = ()  # Those whose balances the caller wants afterwards.
-    # If the store answers after the caller has gone on, this gets the balances.
-    on_late: Callable[[list[Balance]], None] | None = None
-
-    @property
-    def budgets(self) -> set[str]:
-        held = self.hold.amounts if self.hold else ()
-        charged = (*self.charge.tallies, *self.charge.labels) if self.charge else ()
-        return {*held, *charged}
-
-
 class StoreClient:
     """The client of a memory store, where nothing blocks. `SharedClient` extends it."""
 
@@ -84,6 +66,7 @@ class StoreClient:
         self.identity = self._store.identity
         # The tracker keeps its listeners here, by budget key.
         self.listeners: WeakValueDictionary[str, Any] | None = None
+        self._swept_at: int | None = None  # The hour in which expired things were last removed.
         self._start_in_this_process()
 
     def _start_in_this_process(self) -> None:
@@ -110,33 +93,41 @@ class StoreClient:
         """Why this tree is down, if it is."""
         return None
 
-    def reserve(
-        self, hold: Hold, limits: Sequence[Limit], call: OpenCall
-    ) -> tuple[bool, list[Balance]]:
-        is_taken, balances = self.books.reserve(hold, limits, IDLE_SECONDS)
-        if is_taken:
-            self.open_calls[hold.id] = (hold.root, ref(call))
-        return is_taken, balances
+    @property
+    def owes_too_much(self) -> bool:
+        """Whether so many costs wait for the store that no call may go on without it."""
+        return False
 
-    def settle(self, settlement: Settlement) -> list[Balance] | None:
-        """Returns the balances of its accounts, or None if the settle will land later."""
-        balances = self._send(settlement)
-        self.open_calls.pop(settlement.id, None)
-        if self.queues.by_budget:
-            self.queues.wake(settlement.budgets)
+    def reserve(
+        self, hold: Entry, limits: Sequence[Limit], call: OpenCall
+    ) -> tuple[bool, list[Balance]]:
+        """Whether the hold was taken, and each limit's balance without it.
+
+        Raises:
+            StoreUnavailableError: The hold then needs no release.
+        """
+        verdict, balances = self.books.write(Write(hold.root, hold, limits, IDLE_SECONDS))
+        if verdict == "done":
+            self.open_calls[hold.id] = (hold.root, ref(call))
+        return verdict == "done", balances
+
+    def settle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
+        """Returns the balances of its limits, or None if the settle will land later."""
+        balances = self.books.write(write).balances
+        if entry := write.entry:
+            self.open_calls.pop(entry.id, None)
+            self._sweep(write.root, entry.slot.hour)
+        self._wake_waiters(write)
         return balances
 
-    def _send(self, settlement: Settlement) -> list[Balance]:
-        return self.books.settle(
-            settlement.root, settlement.id, settlement.hold, settlement.charge, settlement.accounts
-        )
+    async def asettle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
+        return self.settle(write, on_late)
 
     def read(self, root: str, accounts: Sequence[Account]) -> list[Balance]:
         """The balances, with all that this process has settled."""
-        self.flush(root)
         return self.books.read(root, accounts)
 
-    def note_progress(self, hold: Hold) -> None:
+    def note_progress(self, hold: Entry) -> None:
         self._books.renew(hold.root, (hold.id,), IDLE_SECONDS)
 
     def live_calls(self) -> list[OpenCall]:
@@ -176,6 +167,16 @@ class StoreClient:
         token = f"{self._process}-{self.identity}"
         _by_token[token] = self
         return token
+
+    def _wake_waiters(self, write: Write) -> None:
+        if self.queues.by_budget:
+            self.queues.wake(write.entry.budgets if write.entry else write.labels)
+
+    def _sweep(self, root: str, hour: int) -> None:
+        """Things expire on the hour, and each call then removes a few."""
+        is_due = self._swept_at not in (None, hour)
+        if not (is_due and self._store.drop_expired([root], hour)):
+            self._swept_at = hour
 
 
 _by_token: WeakValueDictionary[str, StoreClient] = WeakValueDictionary()

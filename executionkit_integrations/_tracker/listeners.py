@@ -8,9 +8,10 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from .._values.errors import StoreUnavailableError
+from .._values.periods import Slot
 from .._values.records import Status
 from .._values.warn import logger
-from ..stores._types import Balance, Charge
+from ..stores._types import Balance
 from .budget import Budget
 from .client import StoreClient
 
@@ -66,11 +67,11 @@ class Listeners:
             callbacks.add(callback)
             self.alerts = self.alerts | {fraction: callbacks}
 
-    def alerts_after(self, charge: Charge, balance: Balance) -> list[tuple[Fraction, bool]]:
-        """The alerts that may be due, each with whether this charge took the spend to its mark."""
+    def alerts_after(self, slot: Slot, added: int, balance: Balance) -> list[tuple[Fraction, bool]]:
+        """The alerts that may be due, each with whether the added cost reached its mark."""
         cap = balance.cap_in_force(self.budget.max_cost)
-        _, period = self.budget.account(charge.slot)
-        spent_before = balance.spent - charge.tallies[self.budget.key].cost
+        _, period = self.budget.account(slot)
+        spent_before = balance.spent - added
         due = []
         for fraction in sorted(self.alerts):
             if cap is None or balance.spent < fraction * cap:
@@ -83,7 +84,7 @@ class Listeners:
         return due
 
     def fire(
-        self, fraction: Fraction, has_crossed: bool, charge: Charge, balance: Balance
+        self, fraction: Fraction, has_crossed: bool, slot: Slot, balance: Balance
     ) -> Iterator[tuple[Callback, Status]]:
         """An alert's callbacks, if the store says that no other process has had them.
 
@@ -91,7 +92,7 @@ class Listeners:
         spend crosses from below.
         """
         budget = self.budget
-        account = budget.account(charge.slot)
+        account = budget.account(slot)
         cap = balance.cap_in_force(budget.max_cost)
 
         def mark(name: str) -> bool:

@@ -5,16 +5,19 @@ A callback that fails breaks neither the call nor the totals.
 
 import asyncio
 import inspect
-import threading
+import os
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
+from functools import cache, partial
+from multiprocessing.util import Finalize
 from typing import TypeVar
 
+from .._values.periods import Slot
 from .._values.warn import logger
-from ..stores._threads import result_within
-from ..stores._types import Balance, Charge
+from ..stores._threads import Workers, result_within
+from ..stores._types import Balance
 from .check import Payer
 from .client import StoreClient
 from .listeners import Callback, Listeners
@@ -22,6 +25,9 @@ from .listeners import Callback, Listeners
 T = TypeVar("T")
 
 _LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain callbacks.
+_SLOW_SECONDS = 0.025  # After this long, a callback holds up no other.
+_EXIT_SECONDS = 30.0  # How long a process that exits waits for callbacks.
+_MOST_THREADS = 256
 _FAILED = "A tracker's callback failed. The totals are not affected."
 
 # An `async with handler:` block collects here the callbacks that its calls could not await.
@@ -46,9 +52,9 @@ class Notices:
         if pairs := [(callback, argument) for callback in callbacks]:
             self._due.append(pairs)
 
-    def add_alerts(self, listeners: Listeners, charge: Charge, balance: Balance) -> None:
-        for fraction, has_crossed in listeners.alerts_after(charge, balance):
-            self._due.append(listeners.fire(fraction, has_crossed, charge, balance))
+    def add_alerts(self, listeners: Listeners, slot: Slot, added: int, balance: Balance) -> None:
+        for fraction, has_crossed in listeners.alerts_after(slot, added, balance):
+            self._due.append(listeners.fire(fraction, has_crossed, slot, balance))
 
     def tell(self) -> None:
         """From sync code. On an event loop, `async def` callbacks become tasks."""
@@ -56,7 +62,7 @@ class Notices:
             return
         loop = asyncio._get_running_loop()
         if loop and self._uses_shared_store:
-            called = _on_a_new_thread(lambda: self._call_all(loop), copy_context())
+            called = _on_a_thread(lambda: self._call_all(loop), copy_context())
             with suppress(TimeoutError):
                 result_within(called, _LOOP_SECONDS)
         else:
@@ -70,7 +76,7 @@ class Notices:
             return
         loop = asyncio.get_running_loop()
         # Shielded, as a caller that is cancelled has still spent the money.
-        called = _on_a_new_thread(lambda: self._call_all(loop), copy_context())
+        called = _on_a_thread(lambda: self._call_all(loop), copy_context())
         if awaited := await asyncio.shield(asyncio.wrap_future(called)):
             await asyncio.shield(asyncio.wrap_future(awaited))
 
@@ -79,19 +85,20 @@ class Notices:
         if not client.is_shared:
             result = settle()
         else:
-            settled = threading.Event()
+            settled: Future[None] = Future()
 
             def settle_and_signal() -> T:
                 try:
                     return settle()
                 finally:
-                    settled.set()
+                    settled.set_result(None)
 
             try:
                 result = await client.run(settle_and_signal)
             except asyncio.CancelledError:
-                loop = asyncio.get_running_loop()
-                _on_a_new_thread(lambda: settled.wait() and self._call_all(loop), copy_context())
+                telling = partial(self._call_all, asyncio.get_running_loop())
+                context = copy_context()
+                settled.add_done_callback(lambda _: _on_a_thread(telling, context))
                 raise
         await self.atell()
         return result
@@ -102,14 +109,14 @@ class Notices:
             payer.warn(warning)
 
     def later(self, note: Callable[[T, "Notices"], None]) -> Callable[[T], None]:
-        """For a settle that a shared store lands late: a function that notes its notices and tells."""
+        """For a settle that a shared store lands late: a function to note and tell of it."""
         context, loop = self._context, self._loop
 
         def on_landing(result: T) -> None:
             notices = Notices(uses_shared_store=True)
             note(result, notices)
             if notices._due:
-                _on_a_new_thread(lambda: notices._call_all(loop), context.copy())
+                _on_a_thread(lambda: notices._call_all(loop), context.copy())
 
         return on_landing
 
@@ -168,14 +175,14 @@ async def _await_each(awaitables: list[Awaitable[object]]) -> None:
             logger.exception(_FAILED)
 
 
-def _on_a_new_thread(work: Callable[[], T], context: Context) -> Future[T]:
-    """A shared pool would let slow callbacks hold up those of other users."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="cost-callback")
-    try:
-        return pool.submit(context.run, work)
-    except RuntimeError:  # Python is shutting down, and starts no more threads.
-        done: Future[T] = Future()
-        done.set_result(context.run(work))
-        return done
-    finally:
-        pool.shutdown(wait=False)
+def _on_a_thread(work: Callable[[], T], context: Context) -> Future[T]:
+    return _workers_of(os.getpid()).submit(partial(context.run, work))
+
+
+@cache
+def _workers_of(pid: int) -> Workers:
+    """One pool for each process, which is all that `pid` is for."""
+    workers = Workers("cost-callback", _MOST_THREADS, _SLOW_SECONDS)
+    # Its priority puts it after the last costs have landed, as they can make alerts due.
+    Finalize(None, workers.wait_until_idle, [_EXIT_SECONDS], exitpriority=0)
+    return workers

@@ -1,20 +1,23 @@
 """The budgets that one call counts in, grouped so that each group changes atomically."""
 
+import itertools
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from .._report.budgets import path_of
 from .._values.errors import BudgetError, StoreUnavailableError
+from .._values.names import path_of
 from .._values.records import CallRecord
 from .._values.usage import Tally
-from ..stores._types import Account, Balance, Charge, Hold
+from ..stores._types import OPEN, SETTLED, Account, Balance, Charge, Details, Entry, Limit, Write
 from .budget import Budget, BudgetId
 from .check import Check, Payer
-from .client import OpenCall, Settlement, new_id
+from .client import OnLate, OpenCall, new_id
 from .listeners import Callback, Callbacks, Listeners, listening_to
 from .notices import Notices
+
+_numbers = itertools.count()
 
 
 class Route:
@@ -27,16 +30,25 @@ class Route:
         self.slot = self.tree.calendar.now()  # A cost belongs to the period in which it began.
         self.members: list[tuple[Budget, Payer]] = []  # Each budget, with each payer under it.
         self.payer_of: dict[str, Payer] = {}  # By budget key: whose rates it is charged at.
-        self.hold: Hold | None = None
+        self.hold: Entry | None = None
         self.checks: list[Check] = []  # As they stood when the call last asked for room.
+        self._number = next(_numbers)
+        self._reserved_at = 0.0
 
     @property
     def may_go_unchecked(self) -> bool:
         """Whether every payer lets a call go while the store is unavailable."""
+        can_owe = self.client.is_shared and not self.client.owes_too_much
         return all(
-            payer.is_observer or (self.client.is_shared and budget.tree.allows_when_down)
+            payer.is_observer or (can_owe and budget.tree.allows_when_down)
             for budget, payer in self.members
         )
+
+    @property
+    def named_budget(self) -> str | None:
+        """The key of the innermost named budget through which the call comes here."""
+        _, payer = self.members[-1]
+        return next((each.key for each in payer.budget.upwards() if each.name is not None), None)
 
     def new_checks(self) -> list[Check]:
         """The caps of the present period. Any named budget may have one in the store."""
@@ -58,14 +70,23 @@ class Route:
         return checks
 
     def reserve(
-        self, amounts: Mapping[Payer, int], estimate: Callable[[], Charge], call: OpenCall
+        self, amounts: Mapping[Payer, int], estimate: Callable[[], Charge] | None, call: OpenCall
     ) -> bool:
-        """Take a hold if all of `checks` have room, and fill in their balances either way."""
+        """Take a hold if all of `checks` have room, and fill in their balances either way.
+
+        Args:
+            estimate: What to book if the hold outlives its lease. None releases it at no cost.
+        """
         by_budget = {key: amounts[payer] for key, payer in self.payer_of.items()}
+        self._reserved_at = time.time()
         # Noted before it is sent, so that a call that is interrupted here can still release it.
-        self.hold = Hold(new_id(), self.root, self.slot, by_budget, estimate)
+        self.hold = Entry(new_id(), self.root, self.slot, by_budget, OPEN, estimate=estimate)
         limits = [check.limit() for check in self.checks]
-        is_taken, balances = self.client.reserve(self.hold, limits, call)
+        try:
+            is_taken, balances = self.client.reserve(self.hold, limits, call)
+        except StoreUnavailableError:
+            self.hold = None
+            raise
         if not is_taken:
             self.hold = None
         _fill_in(self.checks, balances)
@@ -73,49 +94,54 @@ class Route:
 
     def release(self) -> None:
         if self.hold:
-            # Only a memory store in another process raises here, and it never took the hold.
+            # Only a memory store in another process raises here.
             with suppress(StoreUnavailableError):
-                self.client.settle(Settlement(self.root, self.hold.id, self.hold, None))
+                self.client.settle(Write(self.root, self.hold.settled(None)))
             self.hold = None
 
-    def charge(self, model: str, step: str, tallies: Mapping[Payer, Tally]) -> Charge:
-        by_budget, labels = {}, {}
-        hourly, retention = False, 0
+    def charge(
+        self, model: str, step: str, tallies: Mapping[Payer, Tally], details: Details | None = None
+    ) -> Charge:
+        """With no `details`, it is a hold's estimate, and the journal gets only what is known."""
+        details = details or Details("call", new_id(), self._reserved_at, self.named_budget, model)
+        hourly, row_seconds, call_seconds = False, 0, 0
         for budget, _ in self.members:
-            by_budget[budget.key] = tallies[self.payer_of[budget.key]]
-            if self.client.is_shared and budget.label:
-                labels[budget.key] = budget.label
             hourly = hourly or budget.per == "hour"
-            retention = max(retention, budget.tree.retention_seconds)
-        return Charge(self.slot, hourly, self.slot.hour + retention, model, step, by_budget, labels)
+            row_seconds = max(row_seconds, budget.tree.retention_seconds)
+            call_seconds = max(call_seconds, budget.tree.call_retention_seconds)
+        return Charge(
+            model=model,
+            step=step,
+            tallies={key: tallies[payer] for key, payer in self.payer_of.items()},
+            hourly=hourly,
+            rows_until=self.slot.hour + row_seconds,
+            entry_until=self.slot.hour + min(call_seconds, row_seconds),
+            details=details,
+        )
 
-    def settle(self, charge: Charge, charge_id: str, notices: Notices) -> list[Check]:
-        """Book a charge in place of the hold, if there is one. Returns the caps now reached.
+    def entry_for(self, charge: Charge, charge_id: str) -> Entry:
+        """The entry that books a charge in place of the hold, if there is one.
 
         Args:
             charge_id: Makes a repeat harmless where there is no hold, whose id does that.
-            notices: Gets the alerts that are now due.
         """
-        # A cap is judged in the present period, though the cost belongs to the one it began in.
-        checks = self.new_checks()
-        accounts, on_late = _accounts_of(checks), None
-        alerting = self._alerting() if self.client.listeners else None
-        if alerting:
-            accounts += [listeners.budget.account(charge.slot) for listeners in alerting]
-            if self.client.is_shared:
-                on_late = notices.later(partial(_note_alerts, alerting, charge))
-        settled_id = self.hold.id if self.hold else charge_id
-        balances = self.client.settle(
-            Settlement(self.root, settled_id, self.hold, charge, accounts, on_late)
-        )
-        if balances is None:
-            # The store is slow to answer, so go by what it said at the start, plus this charge.
-            checks = [check.after(charge.tallies[check.budget.key]) for check in self.checks]
-        else:
-            _fill_in(checks, balances)
-            if alerting:
-                _note_alerts(alerting, charge, balances, notices)
-        return [check for check in checks if check.is_reached]
+        if self.hold:
+            return self.hold.settled(charge)
+        return Entry(f"{charge_id}-{self._number:x}", self.root, self.slot, {}, SETTLED, charge)
+
+    def settle(self, entry: Entry, notices: Notices, earlier: Entry | None = None) -> list[Check]:
+        """Book an entry. Returns the caps that are now reached.
+
+        Args:
+            notices: Gets the alerts that are now due.
+            earlier: The revision that it corrects, if any.
+        """
+        booking = _Booking(self, entry, earlier, notices)
+        return booking.caps_reached(self.client.settle(booking.write, booking.on_late))
+
+    async def asettle(self, entry: Entry, notices: Notices) -> list[Check]:
+        booking = _Booking(self, entry, None, notices)
+        return booking.caps_reached(await self.client.asettle(booking.write, booking.on_late))
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], notices: Notices) -> None:
         if not self.client.listeners:
@@ -134,10 +160,6 @@ class Route:
             listening = listening_to(self.client, key)
             notices.add(_each_once(listeners.of_refusals for listeners in listening), error)
 
-    def _alerting(self) -> list[Listeners]:
-        listening = (each for key in self.payer_of for each in listening_to(self.client, key))
-        return [listeners for listeners in listening if listeners.alerts]
-
     def _path_under(self, key: str) -> str | None:
         """The innermost named budget through which the call reaches the budget of this key."""
         named = [
@@ -148,6 +170,56 @@ class Route:
             if budget.name is not None
         ]
         return path_of(max(named, key=lambda each: len(each.ancestors)).key) if named else None
+
+
+class _Booking:
+    """One settle: what to ask of the store, and what its answer means."""
+
+    def __init__(self, route: Route, entry: Entry, earlier: Entry | None, notices: Notices) -> None:
+        self._route = route
+        self._entry = entry
+        self._earlier = earlier
+        self._notices = notices
+        # A cap is judged in the present period, though the cost belongs to the one it began in.
+        self._checks = route.new_checks()
+        self._alerting = _alerting(route) if route.client.listeners else []
+        accounts = _accounts_of(self._checks)
+        accounts += [listeners.budget.account(entry.slot) for listeners in self._alerting]
+        self.write = Write(route.root, entry, [Limit(*each, None, None) for each in accounts])
+        self.on_late: OnLate | None = None
+        if route.client.is_shared:
+            if self._alerting:
+                self.on_late = notices.later(self._note_alerts)
+            if not earlier:  # A correction must not bring back a budget that was forgotten.
+                self._add_labels()
+
+    def caps_reached(self, balances: list[Balance] | None) -> list[Check]:
+        checks = self._checks
+        if balances is None:
+            # The store is slow to answer, so go by what it said at the start, plus this cost.
+            checks = [check.after(self._added(check.budget)) for check in self._route.checks]
+        else:
+            _fill_in(checks, balances)
+            self._note_alerts(balances, self._notices)
+        return [check for check in checks if check.is_reached]
+
+    def _add_labels(self) -> None:
+        labels, defaults = {}, {}
+        for budget, _ in self._route.members:
+            if budget.label and budget.may_replace_label:
+                labels[budget.key] = budget.label
+            elif budget.label:
+                defaults[budget.key] = budget.label
+        self.write.labels, self.write.default_labels = labels, defaults
+
+    def _added(self, budget: Budget) -> Tally:
+        share = self._entry.tallies[budget.key]
+        return share.minus(self._earlier.tallies[budget.key]) if self._earlier else share
+
+    def _note_alerts(self, balances: list[Balance], notices: Notices) -> None:
+        for listeners, balance in zip(self._alerting, balances[len(self._checks) :], strict=True):
+            added = self._added(listeners.budget).cost
+            notices.add_alerts(listeners, self._entry.slot, added, balance)
 
 
 def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> list[Route]:
@@ -177,12 +249,9 @@ def _each_once(groups: Iterable[Callbacks]) -> list[Callback]:
     return callbacks
 
 
-def _note_alerts(
-    alerting: list[Listeners], charge: Charge, balances: list[Balance], notices: Notices
-) -> None:
-    """The last of the balances are those of the budgets that have alerts."""
-    for listeners, balance in zip(alerting, balances[-len(alerting) :], strict=True):
-        notices.add_alerts(listeners, charge, balance)
+def _alerting(route: Route) -> list[Listeners]:
+    listening = (each for key in route.payer_of for each in listening_to(route.client, key))
+    return [listeners for listeners in listening if listeners.alerts]
 
 
 def _accounts_of(checks: Sequence[Check]) -> list[Account]:

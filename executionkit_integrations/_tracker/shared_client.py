@@ -1,13 +1,12 @@
 """The client of a store that is slow, can fail, and outlives this process."""
 
 import asyncio
-import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.util import Finalize
 from typing import Any
@@ -17,18 +16,20 @@ from .._values.errors import StoreUnavailableError
 from .._values.warn import logger
 from ..stores._contract import Store
 from ..stores._errors import no_answer, unavailable
-from ..stores._threads import Workers, result_within, start_daemon
-from ..stores._types import Balance, Hold, Limit
-from .client import IDLE_SECONDS, OpenCall, Settlement, StoreClient, T
+from ..stores._threads import Workers, result_within
+from ..stores._types import Account, Balance, Entry, Limit, Outcome, Write
+from . import writer
+from .client import OnLate, OpenCall, StoreClient, T
 from .queues import WaitQueues
+from .writer import Job, Writer
 
-LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
-RENEW_SECONDS = 15.0
-RETRY_SECONDS = 0.25
 LOOP_SECONDS = 0.05  # How long a callback that cannot await may hold up an event loop.
 BUSY_SECONDS = 0.02  # The same for a settle, while this process has other calls open.
-TURN_SECONDS = 0.01  # Once a turn of a loop has waited this long, its other settles do not wait.
-THREADS = 64  # For each pool. With a far store, this many round trips overlap.
+PASS_SECONDS = 0.01  # Once one pass of a loop has waited this long, its other settles do not wait.
+THREADS = 128  # For async callers. With a far store, this many calls share a round trip.
+MOST_OWED = 50_000
+
+_GRACE_SECONDS = 0.05  # After the timeout, for the store's own error, which says more than ours.
 
 _clients: WeakValueDictionary[Store, "SharedClient"] = WeakValueDictionary()
 _clients_lock = threading.RLock()
@@ -45,15 +46,7 @@ def client_for(store: Store, timeout: float) -> "SharedClient":
 
 
 class SharedClient(StoreClient):
-    """Never loses a settle, and never holds up an event loop for long.
-
-    A settle *lands* when the store has applied it. One that has not landed when its caller goes
-    on is *owed*, and is sent in the background. A thread, the *keeper*, retries what is owed and
-    renews the leases of open calls.
-
-    Failures are kept by tree, because a store can fail for one alone: a node of a cluster is
-    down, or that tree's keys have a newer format.
-    """
+    """Hands work to the store's `Writer`, and decides how long each caller waits for it."""
 
     is_shared = True
     poll_seconds = 0.05
@@ -67,62 +60,80 @@ class SharedClient(StoreClient):
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
         self.queues = _queues.setdefault(self.identity, self.queues)
+        self._writer = Writer(self._books, self._timeout, self)
         # Our own threads: waiting on the store must not fill the loop's default executor.
-        self._workers = Workers("cost-store", THREADS)
-        # A second pool: the workers wait for its jobs, which in one full pool would deadlock.
-        self._background = Workers("cost-store-background", THREADS)
-        self._landings: dict[str, Future[list[Balance]]] = {}  # Settles under way there, by id.
-        self._owed: dict[str, dict[str, Settlement]] = {}  # By root, then by hold id.
-        self._down: dict[str, str] = {}  # By root: why its last write failed.
-        self._lock = threading.RLock()
-        self._has_keeper = False
-        self._writing_threads: set[int] = set()
-        # By event loop: the seconds that we have held it up in its present turn.
+        self._workers = Workers("cost-store", THREADS, patience=0.005)
+        # By event loop: the seconds that we have held it up in its present pass.
         self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()
-        self._answered_at = self._timed_out_at = 0.0
+        self._timed_out_at = 0.0
 
     def is_down(self, root: str) -> bool:
-        return root in self._down
+        return root in self._writer.down
 
     def last_failure(self, root: str) -> StoreUnavailableError | None:
-        message = self._down.get(root)
-        return StoreUnavailableError(message) if message else None
+        message = self._writer.down.get(root)
+        return self._error(message) if message else None
+
+    @property
+    def owes_too_much(self) -> bool:
+        return len(self._writer.owed) >= MOST_OWED
 
     def reserve(
-        self, hold: Hold, limits: Sequence[Limit], call: OpenCall
+        self, hold: Entry, limits: Sequence[Limit], call: OpenCall
     ) -> tuple[bool, list[Balance]]:
-        self.flush(hold.root)  # What is owed counts against this call.
-        reserve = partial(self._books.reserve, hold, limits, LEASE_SECONDS)
-        is_taken, balances = self._write(hold.root, reserve)
-        if is_taken:
-            self.open_calls[hold.id] = (hold.root, ref(call))
-            self._start_keeper()
-        return is_taken, balances
-
-    def settle(self, settlement: Settlement) -> list[Balance] | None:
-        if settlement.id in self._inherited:
-            # Opened before a fork: settling here would make the store ignore the parent's cost.
-            return None
-        was_open = self.open_calls.pop(settlement.id, None) is not None
-        # A call that gave up while its reserve was under way need not wait for the store again.
-        is_unconfirmed_release = settlement.charge is None and not was_open
-        balances = None
+        if hold.estimate:
+            estimate = (
+                hold.estimate()
+            )  # Here, as it may run a user's tokenizer or pricing function.
+            hold.estimate = lambda: estimate
+        job = Job(hold.root, Write(hold.root, hold, limits, writer.LEASE_SECONDS))
         try:
-            if is_unconfirmed_release or self._must_defer(settlement.root):
-                return None
-            if loop := asyncio._get_running_loop():
-                seconds = BUSY_SECONDS if self.open_calls else LOOP_SECONDS
-                balances = self._wait_briefly(loop, self._start_landing(settlement), seconds)
-            else:
-                balances = self._land(settlement)
+            verdict, balances = self._ask(job)
         except StoreUnavailableError:
-            pass
-        finally:
-            if balances is None:
-                self._owe(settlement)
-                if settlement.root not in self._down:
-                    self._start_landing(settlement)
-        return balances
+            if job.may_be_sent:  # The store may have taken it, and its answer been lost.
+                self.settle(Write(hold.root, hold.settled(None)))
+            raise
+        if verdict == "done":
+            self.open_calls[hold.id] = (hold.root, ref(call))
+            if not self._writer.daemon.is_running:
+                self._writer.daemon.wake()
+        return verdict == "done", balances
+
+    def settle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
+        job = self._owe(write, on_late)
+        if job is None:
+            return None
+        loop = asyncio._get_running_loop()
+        try:
+            if loop is None:
+                with suppress(TimeoutError):
+                    result_within(job.future, self._timeout + _GRACE_SECONDS)
+            elif self._waited.get(loop, 0) < PASS_SECONDS and not self._is_behind(job):
+                seconds = BUSY_SECONDS if self.open_calls else LOOP_SECONDS
+                self._wait_briefly(loop, job.future, seconds)
+        except BaseException:
+            self._leave(job)
+            raise
+        return self._balances_if_landed(job, write)
+
+    async def asettle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
+        job = self._owe(write, on_late)
+        if job is None:
+            return None
+        try:
+            landing = asyncio.wrap_future(job.future)
+            await asyncio.wait([landing], timeout=self._timeout + _GRACE_SECONDS)
+        except BaseException:
+            self._leave(job)
+            raise
+        return self._balances_if_landed(job, write)
+
+    def read(self, root: str, accounts: Sequence[Account]) -> list[Balance]:
+        return self._ask(Job(root, accounts=accounts)).balances
+
+    def flush(self, root: str) -> None:
+        if self._writer.has_work:
+            self.read(root, ())
 
     def live_calls(self) -> list[OpenCall]:
         """Those of every client of this store."""
@@ -134,14 +145,14 @@ class SharedClient(StoreClient):
         loop = asyncio._get_running_loop()
         if loop is None:
             return work()
-        job = self._background.submit(work)
+        job = self._workers.submit(work)
         try:
             return self._wait_briefly(loop, job, LOOP_SECONDS)
         finally:
             job.cancel()  # Otherwise jobs would pile up while the store does not answer.
 
-    def note_progress(self, hold: Hold) -> None:
-        pass  # The keeper renews leases.
+    def note_progress(self, hold: Entry) -> None:
+        pass  # The writer renews leases.
 
     async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
         _flush_at_exit(os.getpid())
@@ -155,45 +166,87 @@ class SharedClient(StoreClient):
                 job.add_done_callback(lambda _: undo())
             raise
 
-    def flush(self, root: str) -> None:
-        owed = list(self._owed.get(root, {}).copy().values())
-        if owed and root in self._down:
-            self._land(owed.pop(0))  # One is enough to learn whether the store is back.
-        landings = [self._start_landing(settlement) for settlement in owed]
-        # They end roughly in order, so waiting for the last one first wakes this thread least.
-        for landing in reversed(landings):
-            landing.result()
-
     def close(self) -> None:
         try:
             self._flush_all()
         finally:
             self._store.close()
 
+    def _ask(self, job: Job) -> Outcome:
+        if self._writer.daemon.is_this_thread:
+            # The garbage collector can end a stream, and so use the store, on any thread.
+            raise unavailable(self.identity, "this thread is in the middle of another transaction")
+        return self._outcome_of(self._writer.ask(job), self._timeout + _GRACE_SECONDS)
+
+    def _outcome_of(self, job: Job, seconds: float) -> Outcome:
+        try:
+            with suppress(TimeoutError):
+                result_within(job.future, max(seconds, 0))
+        finally:
+            result = job.stop_waiting()
+        if isinstance(result, Outcome):
+            return result
+        cause = result or unavailable(self.identity, no_answer(self._timeout))
+        raise self._error(str(cause)) from cause.__cause__
+
+    def _error(self, message: str) -> StoreUnavailableError:
+        if self.owes_too_much:
+            message += f" {MOST_OWED:,} costs are waiting for it, so no more are taken on."
+        return StoreUnavailableError(message)
+
+    def _owe(self, write: Write, on_late: OnLate | None) -> Job | None:
+        """Queue a settle. Returns its job, if the caller is to wait for that."""
+        entry = write.entry
+        if entry and entry.id in self._inherited:
+            # Opened before a fork: settling here would make the store ignore the parent's cost.
+            return None
+        _flush_at_exit(os.getpid())
+        was_open = entry and self.open_calls.pop(entry.id, None)
+        # A call that gave up while its reserve was under way need not wait for the store again.
+        is_unconfirmed_release = entry and not (entry.charge or was_open)
+        job = Job(write.root, write, on_late=partial(self._landed_late, write, on_late))
+        if is_unconfirmed_release or self.is_down(write.root) or self._writer.daemon.is_this_thread:
+            job.future.cancel()
+        self._writer.owe(job)
+        return None if job.future.cancelled() else job
+
+    def _is_behind(self, job: Job) -> bool:
+        """Whether an earlier settle was not waited for. A slow store holds up a loop only once."""
+        earliest = next(iter(self._writer.owed.copy()), job)
+        return earliest is not job and earliest.root == job.root and earliest.future.done()
+
+    def _balances_if_landed(self, job: Job, write: Write) -> list[Balance] | None:
+        result = job.stop_waiting()
+        if not isinstance(result, Outcome):
+            return None
+        self._wake_waiters(write)
+        return result.balances
+
+    def _leave(self, job: Job) -> None:
+        """For a caller that is interrupted. Its settle goes on, or has just landed."""
+        result = job.stop_waiting()
+        if isinstance(result, Outcome) and job.on_late:
+            job.on_late(result.balances)
+
+    def _landed_late(self, write: Write, on_late: OnLate | None, balances: list[Balance]) -> None:
+        self._wake_waiters(write)
+        if on_late:
+            on_late(balances)
+
     def _unless_timed_out(self, work: Callable[[], T], queued_at: float | None) -> T:
         """Do the work, unless other work timed out while this was queued.
 
         Otherwise each of a long queue of calls would wait out a timeout of its own.
         """
-        if queued_at and self._timed_out_at > max(queued_at, self._answered_at):
+        if queued_at and self._timed_out_at > max(queued_at, self._writer.answered_at):
             raise unavailable(self.identity, no_answer(self._timeout))
         began = time.monotonic()
         try:
             return work()
         finally:
             now = time.monotonic()
-            if now - max(began, self._answered_at) >= self._timeout:
+            if now - max(began, self._writer.answered_at) >= self._timeout:
                 self._timed_out_at = now
-
-    def _must_defer(self, root: str) -> bool:
-        # The garbage collector can end a stream while this thread is inside a transaction.
-        if root in self._down or threading.get_ident() in self._writing_threads:
-            return True
-        loop = asyncio._get_running_loop()
-        if loop is None:
-            return False
-        # A slow store holds up a loop once, not once for each call that ends.
-        return root in self._owed or self._waited.get(loop, 0) >= TURN_SECONDS
 
     def _wait_briefly(
         self, loop: asyncio.AbstractEventLoop, job: Future[T], seconds: float
@@ -208,136 +261,30 @@ class SharedClient(StoreClient):
                 loop.call_soon(self._waited.pop, loop, None)
             self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - began
 
-    def _write(self, root: str, write: Callable[[], T]) -> T:
-        try:
-            self._writing_threads.add(threading.get_ident())
-            result = write()
-        except StoreUnavailableError as error:
-            if root not in self._down:
-                self._down[root] = str(error)
-                logger.warning("%s Costs are kept in this process until it is back.", error)
-            raise
-        finally:
-            self._writing_threads.discard(threading.get_ident())
-        self._down.pop(root, None)
-        self._answered_at = time.monotonic()
-        return result
-
-    def _start_landing(self, settlement: Settlement) -> Future[list[Balance]]:
-        """Land a settle in the background, unless that is already under way."""
-
-        def land() -> list[Balance]:
-            # Settles that queued behind a failure must not each wait for their own timeout.
-            if failure := self.last_failure(settlement.root):
-                raise failure
-            try:
-                return self._land(settlement)
-            except StoreUnavailableError:
-                raise
-            except Exception:
-                logger.exception("A cost could not be stored.")
-                raise
-
-        landing = self._landings.get(settlement.id)
-        # Once Python is shutting down, a thread that is under way never finishes.
-        if landing is None or sys.is_finalizing():
-            landing = self._landings[settlement.id] = self._background.submit(land)
-            landing.add_done_callback(lambda _: self._landings.pop(settlement.id, None))
-        return landing
-
-    def _land(self, settlement: Settlement) -> list[Balance]:
-        try:
-            balances = self._write(settlement.root, partial(self._send, settlement))
-        except StoreUnavailableError:
-            self._owe(settlement)
-            raise
-        except Exception:
-            # Give up a settle that no retry can store, as it would block its tree. On the main
-            # thread, keep it: the error may be a signal handler's, such as a task's time limit.
-            if threading.current_thread() is not threading.main_thread():
-                self._stop_owing(settlement)
-            raise
-        was_owed = self._stop_owing(settlement)
-        self.queues.wake(settlement.budgets)
-        if was_owed and settlement.on_late:
-            settlement.on_late(balances)
-        return balances
-
-    def _owe(self, settlement: Settlement) -> None:
-        with self._lock:
-            self._owed.setdefault(settlement.root, {})[settlement.id] = settlement
-        _flush_at_exit(os.getpid())
-        self._start_keeper()
-
-    def _stop_owing(self, settlement: Settlement) -> bool:
-        """Returns whether it was owed."""
-        with self._lock:
-            owed = self._owed.get(settlement.root, {})
-            was_owed = owed.pop(settlement.id, None) is not None
-            if was_owed and not owed:
-                del self._owed[settlement.root]
-            return was_owed
-
     def _flush_all(self) -> None:
-        """Try every tree, but wait for a silent store only once."""
-        failure = None
-        for root in self._owed.copy():
-            began = time.monotonic()
-            try:
-                self.flush(root)
-            except StoreUnavailableError as error:
-                failure = error
-                if time.monotonic() - began >= self._timeout:
-                    break
-        if failure:
-            raise failure
-
-    def _start_keeper(self) -> None:
-        with self._lock:
-            if not self._has_keeper:
-                # Set before the start, during which a finalizer may call this method again.
-                self._has_keeper = True
-                self._has_keeper = start_daemon("cost-keeper", self._keep)
-
-    def _keep(self) -> None:
-        """Retry owed settles and renew leases, for as long as there are any."""
-        renewed_at = time.monotonic()
-        while True:
-            time.sleep(RETRY_SECONDS)
-            with self._lock:
-                if not (self._owed or self.open_calls):
-                    self._has_keeper = False
-                    return
-            try:
-                if time.monotonic() - renewed_at >= RENEW_SECONDS and self._renew():
-                    renewed_at = time.monotonic()
-                with contextlib.suppress(StoreUnavailableError):
-                    self._flush_all()
-            except Exception:
-                logger.exception("A cost could not be stored.")
-
-    def _renew(self) -> bool:
-        """Whether every lease was renewed. A failure here does not mark a tree as down."""
-        super().live_calls()  # This drops the calls that have lapsed.
-        oldest = time.monotonic() - (IDLE_SECONDS - LEASE_SECONDS)
-        by_root: dict[str, list[str]] = {}
-        for hold_id, (root, reference) in self.open_calls.copy().items():
-            call = reference()
-            if call and call.progress_at > oldest:
-                by_root.setdefault(root, []).append(hold_id)
-        renewed = 0
-        for root, hold_ids in by_root.items():
-            with contextlib.suppress(StoreUnavailableError):
-                self._books.renew(root, hold_ids, LEASE_SECONDS)
-                renewed += 1
-        return renewed == len(by_root)
+        """Try every tree, for as long as costs are landing. The writer also ends its step."""
+        owed = self._writer.owed
+        while owed or self._writer.daemon.is_running:
+            before = owed.copy()
+            jobs = [self._writer.ask(Job(root)) for root in {job.root for job in before} or {""}]
+            deadline = time.monotonic() + self._timeout + _GRACE_SECONDS
+            failure = None
+            for job in jobs:
+                try:
+                    self._outcome_of(job, deadline - time.monotonic())
+                except StoreUnavailableError as error:
+                    failure = error
+            if not (failure and before):
+                return
+            if all(job in owed for job in before):
+                raise failure
 
 
 @cache
 def _flush_at_exit(pid: int) -> None:
     """Registers once in each process, which is all that `pid` is for."""
     # Unlike atexit's callbacks, these also run when a worker of multiprocessing ends.
-    Finalize(None, _flush_every_client, exitpriority=0)
+    Finalize(None, _flush_every_client, exitpriority=1)
 
 
 def _flush_every_client() -> None:
@@ -346,9 +293,8 @@ def _flush_every_client() -> None:
             client._workers.wait_until_idle(client._timeout)
             client._flush_all()
         except StoreUnavailableError as error:
-            with client._lock:
-                owed = [each for tree in client._owed.values() for each in tree.values()]
-            if lost := sum(1 for each in owed if each.charge):
+            entries = [job.write.entry for job in client._writer.owed.copy() if job.write]
+            if lost := sum(1 for entry in entries if entry and entry.charge):
                 logger.error("The costs of %d calls were not stored before exit. %s", lost, error)
 
 

@@ -27,6 +27,14 @@ def names_of(key: str) -> tuple[str, ...]:
     return tuple(unquote(part, errors="surrogatepass") for part in key.split("/"))
 
 
+def path_of(key: str) -> str:
+    """A budget's names joined by "/". One that holds a slash or a quote is quoted, as in CSV."""
+    return "/".join(
+        '"' + name.replace('"', '""') + '"' if "/" in name or '"' in name else name
+        for name in names_of(key)
+    )
+
+
 def root_of(key: str) -> str:
     return key.partition("/")[0]
 

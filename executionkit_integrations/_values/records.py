@@ -1,5 +1,6 @@
 """What a tracker tells its readers and listeners."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -42,6 +43,8 @@ class CallRecord:
         budget: The path of its innermost named budget, as reports show it; None if it has none.
         run_id: The framework's id of the call; None if it has none.
         response_id: The provider's id of the reply; None if none reached us.
+        labels: Those that its handler or its charge was given.
+        after: The tools whose results were new in its request.
     """
 
     model: str
@@ -57,3 +60,5 @@ class CallRecord:
     budget: str | None = field(default=None, compare=False)
     run_id: str | None = field(default=None, compare=False)
     response_id: str | None = field(default=None, compare=False)
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    after: tuple[str, ...] = field(default=(), compare=False)

@@ -152,3 +152,7 @@ class Tally(NamedTuple):
 
     def minus(self, other: "Tally") -> "Tally":
         return Tally._make(map(sub, self, other))
+
+
+def sum_of(tallies: Iterable[Tally]) -> Tally:
+    return Tally(*map(sum, zip(*tallies, strict=True)))

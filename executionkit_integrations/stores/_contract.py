@@ -1,37 +1,33 @@
-"""The contract that every store keeps. A store applies changes to counters, and holds no policy."""
+"""The contract that every store keeps. A store applies entries to counters, and knows no rates."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ._changes import Change, Check, Stage
-from ._types import Account, Balance, Grouping, Hold, Label, Row
+from .._values.errors import StoreUnavailableError
+from ._types import Account, Balance, Clearing, Entry, Grouping, Label, Outcome, Ranking, Row, Write
 
 # "create" makes the file or the tables on first use. "write" and "read" fail if they are absent,
-# and under "read" the store leaves no trace and refuses `apply` and `renew`.
+# and under "read" the store leaves no trace and refuses every method that writes.
 Access = Literal["create", "write", "read"]
 
 
-@dataclass(slots=True)
-class Outcome:
-    """What `apply` found."""
-
-    failed: Check | None  # The first check that did not hold. None if the changes were made.
-    balances: list[Balance]  # One for each `Limit`, from before the changes, whatever failed.
-
-
 class Store(Protocol):
-    """Counters and holds for trees of budgets. `root` is the key of a tree's top budget.
+    """Entries and counters for trees of budgets. `root` is the key of a tree's top budget.
 
-    - Making a store does no I/O. Each method is safe after a fork, and from many threads at
-      once: up to 64 call `apply` together, and a far store overlaps or batches their trips.
-    - Only `apply` and `renew` write, though any method may mend what the store has lost, unless
-      it was opened for reading. No other method holds up a write for more than a moment, so long
-      listings are read in pages, and need not be a snapshot.
-    - Leases and expiry follow the store's own clock, not the calling process's.
-    - A shared store remembers at least the latest 100,000 ended ids, and as many lapsed holds.
+    The counters are a *total* for each budget and period, and a *row* for each budget, day,
+    model and step. Both include the budget's descendants.
+
+    - Making a store does no I/O. Each method is safe after a fork, and from any thread.
+    - Each method that writes is atomic, is serial with the tree's other writes, and can be
+      repeated. So a store sends it again when a connection or a reply is lost.
+    - Only a method that writes migrates an earlier format. The others read it as it is.
+    - No method holds up `write` for more than a moment, so long listings are read in pages, and
+      need not be a snapshot.
+    - Leases and expiry follow the store's own clock, not the calling process's. An open entry is
+      *overdue* once its lease has ended.
     - Every failure is a StoreUnavailableError within the store's timeout, with no password in it.
-      In a listing, each page has that long.
+      In a listing, each page has that long. Only a write that no retry could store, such as one
+      whose count is out of range, raises anything else.
     """
 
     @property
@@ -42,28 +38,61 @@ class Store(Protocol):
     def target(self) -> object:
         """What `open_store` takes to open this store in another process. Builtins only."""
 
-    def apply(self, root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Outcome:
-        """If every check holds, make all the changes in order. Otherwise write nothing.
+    def write(self, writes: Sequence[Write]) -> Sequence[Outcome | StoreUnavailableError]:
+        """Make the writes in order, in one round trip. An error in the list is one tree's alone.
 
-        It is atomic, takes one round trip, and is serial with the tree's other applies. A store
-        may send it again when a reply is lost: changes that must not count twice come with a
-        check that they themselves make false.
+        1. If the tree has an overdue entry, nothing is written and the verdict is "overdue".
+           Writes of LAPSED entries are exempt, as they are how the caller mends that.
+        2. An entry changes nothing, and is "done", if its revision has not risen. So is one that
+           is neither OPEN nor SETTLED, if no earlier revision is stored.
+        3. An OPEN entry is "refused" unless every limit is kept. It then reserves its amounts in
+           the slot's five periods. A credit is "refused" if its budget has the receipt.
+        4. Any other entry releases its amounts if it was open, takes its earlier shares off the
+           counters, and adds its own. A new step past the day's limit gets the row OTHER_STEPS.
+        5. A share that `clear` has erased is not taken off again, so no counter goes below 0.
+           A revision above SETTLED does not bring it back, though a lapsed call's settle does.
+        6. The labels are stored. The balances are from before an OPEN entry, and after any other.
+
+        An id is known until its entry's `keep_until`. A store with no journal need keep the
+        shares only of provisional entries, and ignores a higher revision of any other.
         """
 
-    def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
-        """Let those of these holds that are open, and not overdue, last `lease` seconds more."""
+    def renew(self, root: str, entry_ids: Sequence[str], lease: float) -> None:
+        """Let those of these entries that are open, and not overdue, last `lease` seconds more."""
 
-    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Hold]]:
-        """Each account's balance as stored, and the tree's overdue holds, at one moment."""
+    def override(self, root: str, budget: str, cap: int | None) -> None:
+        """None removes it."""
 
-    def find(self, root: str, hold_id: str) -> tuple[Stage, Hold | None]:
-        """An id's stage, and its hold if that is open or lapsed.
+    def mark(self, root: str, account: Account, name: str, token: str) -> bool:
+        """Set an alert's mark, unless it is set. Returns whether it has this token."""
 
-        Here and in `holds`, a lapsed hold's estimate has only the shares that are left.
+    def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
+        """Clear a page of budgets. Forgetting the root also removes the tree's sets of steps."""
+
+    def forget_calls(self, root: str, top: str) -> bool:
+        """Take some of a subtree's calls out of every journal. Returns whether more are left."""
+
+    def drop_expired(self, roots: Collection[str], now: int) -> bool:
+        """Remove a few hundred things whose time has passed, both by `now` and by its own clock.
+
+        So one worker's fast clock drops nothing that is live. What is reserved is never removed.
+        A store may look in other trees too. Returns whether more may be left.
         """
 
-    def holds(self, root: str, which: Literal["live", "overdue", "lapsed"]) -> list[Hold]:
-        """The tree's holds of one kind. "live" ones are open and not overdue."""
+    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
+        """Each account's balance as stored, and the tree's overdue entries, at one moment."""
+
+    def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
+        """The tree's open entries of one kind."""
+
+    def journal(
+        self, root: str, budget: str, since: float, until: float, run_id: str | None
+    ) -> Iterator[Entry]:
+        """The entries with details that still count in a budget, by their time and then their id.
+
+        `since` is inclusive and `until` is not. A store with no journal raises `no_journal` at
+        once, and not when the result is first read.
+        """
 
     def sums(
         self,
@@ -85,10 +114,13 @@ class Store(Protocol):
             depth: How many levels of descendants to give too. 0 is none, and None is all.
         """
 
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
+        """The `count` dearest children, worked out in the store from the period's totals."""
+
     def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
         """The key and label of `top` and each descendant of which anything is stored, once each.
 
-        They come in the order of their keys. The caller may delete them as it goes.
+        They come in the order of their keys. The caller may clear them as it goes.
         """
 
     def roots(self) -> list[str]:

@@ -23,3 +23,10 @@ def newer_format(found: int) -> str:
         f"its format {found} is newer than format {FORMAT_VERSION}, which this release reads. "
         "It was left untouched. Upgrade executionkit-integrations"
     )
+
+
+def no_journal(identity: str) -> ValueError:
+    return ValueError(
+        f"The store {identity} keeps only sums, and no journal of calls. "
+        "Use a SQLite or Postgres store for this."
+    )

@@ -1,20 +1,31 @@
-"""How format 1 writes amounts, holds and labels down. The shared stores all use it."""
+"""How amounts, entries and labels are written down, and for how long. Format 2."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+from typing import Any
 
-from .._values.periods import slot_of
-from .._values.usage import Tally
-from ._types import Charge, Hold, Label
+from .._values.periods import ALL_TIME, Slot, slot_of
+from .._values.usage import CallUsage, Reply, Tally
+from ._types import OPEN, Charge, Details, Entry, Label
 
-FORMAT_VERSION = 1
-RECENT_IDS = 100_000
-DROPS_AT_ONCE = 500  # Of expired things, so that no call pays for a whole day's.
+FORMAT_VERSION = 2
+DROPS_AT_ONCE = 500  # Of expired things, so that no call waits for a whole day's.
+
+# A tree's rows name this many steps in a day. Any further step's go under OTHER_STEPS.
+MAX_STEPS_PER_DAY = 200
+OTHER_STEPS = "(other)"
+
+# Totals outlive their period by a week, and a day more because its id does not say its time zone.
+_GRACE_SECONDS = 8 * 86400
 
 # Lua is exact to 2**53 and SQLite to 2**63, so money is kept as high * LIMB + low.
 LIMB = 10**15
 
-to_json = json.JSONEncoder(separators=(",", ":")).encode
+# A tag can be any object, and must not keep its call from being stored.
+to_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 def split(tally: Tally) -> tuple[int, ...]:
@@ -29,26 +40,61 @@ def join(numbers: Sequence[int]) -> Tally:
     return Tally(cost_high * LIMB + cost_low, estimated_high * LIMB + estimated_low, *counts)
 
 
-def encode_hold(hold: Hold) -> str:
-    charge = hold.estimate()
-    estimate = [
-        charge.slot.day,
-        charge.slot.hour,
-        charge.hourly,
-        charge.keep_until,
-        charge.model,
-        charge.step,
-        list(charge.tallies.items()),
-    ]
-    return to_json([hold.id, hold.slot.day, hold.slot.hour, list(hold.amounts.items()), estimate])
+def keep_until(period: str) -> int | None:
+    """When a period's totals, credits and alert marks may go, in seconds since the epoch."""
+    if period == ALL_TIME:
+        return None
+    if period.startswith("H"):
+        return int(period[1:]) + _GRACE_SECONDS
+    if "W" in period:
+        end = date.fromisoformat(period) + timedelta(days=7)
+    elif period.count("-") == 1:
+        end = (date.fromisoformat(period + "-01") + timedelta(days=31)).replace(day=1)
+    else:
+        end = date.fromisoformat(period) + timedelta(days=1)
+    return int(datetime.combine(end, time(), UTC).timestamp()) + _GRACE_SECONDS
 
 
-def decode_hold(root: str, record: str | bytes) -> Hold:
-    hold_id, day, hour, amounts, estimate = json.loads(record)
-    charge_day, charge_hour, hourly, keep_until, model, step, counts = estimate
-    tallies = {budget: Tally(*numbers) for budget, numbers in counts}
-    charge = Charge(slot_of(charge_day, charge_hour), hourly, keep_until, model, step, tallies, {})
-    return Hold(hold_id, root, slot_of(day, hour), dict(amounts), lambda: charge)
+@lru_cache(maxsize=64)
+def periods_of(slot: Slot) -> Mapping[str, int | None]:
+    """The five periods that an entry counts in, each with its `keep_until`."""
+    return {period: keep_until(period) for period in slot.periods}
+
+
+def encode_entry(entry: Entry) -> str:
+    """An open entry is written with its estimate. Format 1's holds are the start of this form."""
+    charge = entry.estimate() if entry.estimate else entry.charge
+    day, hour, _ = entry.slot
+    record: list[object] = [entry.id, day, hour, list(entry.amounts.items()), None]
+    if charge:
+        shares = list(charge.tallies.items())
+        record[-1] = [
+            day,
+            hour,
+            charge.hourly,
+            charge.rows_until,
+            charge.model,
+            charge.step,
+            shares,
+        ]
+        record += [charge.entry_until, charge.details and _plain_details(charge.details)]
+    return to_json(record)
+
+
+def decode_entry(root: str, record: str | bytes, revision: int = OPEN) -> Entry:
+    entry_id, day, hour, amounts, booked, *additions = json.loads(record)
+    entry = Entry(entry_id, root, slot_of(day, hour), dict(amounts), revision)
+    if booked:
+        _, _, hourly, rows_until, model, step, shares = booked
+        entry_until, details = additions or (rows_until, None)
+        tallies = {budget: Tally(*numbers) for budget, numbers in shares}
+        details = details and _details_from(details)
+        charge = Charge(model, step, tallies, hourly, rows_until, entry_until, details)
+        if revision == OPEN:
+            entry.estimate = lambda: charge
+        else:
+            entry.charge = charge
+    return entry
 
 
 def encode_label(label: Label) -> str:
@@ -57,3 +103,52 @@ def encode_label(label: Label) -> str:
 
 def decode_label(record: str | bytes | None) -> Label | None:
     return Label(*json.loads(record)) if record else None
+
+
+# Fields are written by name, and only where they are set, so that later releases can add more.
+_DETAILS_FIELDS = [each.name for each in fields(Details)]
+_REPLY_FIELDS = [each.name for each in fields(Reply)]
+
+
+def _plain_details(details: Details) -> dict[str, Any]:
+    plain = _set_fields(details, _DETAILS_FIELDS)
+    if details.replies:
+        plain["replies"] = [_plain_reply(reply) for reply in details.replies]
+    return plain
+
+
+def _plain_reply(reply: Reply) -> dict[str, Any]:
+    plain = _set_fields(reply, _REPLY_FIELDS)
+    if reply.usage:
+        plain["usage"] = _set_fields(reply.usage, CallUsage._fields)
+        if reply.usage.stated_cost is not None:  # It may be 0.
+            plain["usage"]["stated_cost"] = reply.usage.stated_cost
+    if reply.passes:
+        plain["passes"] = [_plain_reply(each) for each in reply.passes]
+    return plain
+
+
+def _set_fields(source: object, names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(source, name))}
+
+
+def _details_from(plain: dict[str, Any]) -> Details:
+    details = Details(**{"id": "", **_known_fields(plain, _DETAILS_FIELDS)})
+    details.replies = tuple(map(_reply_from, plain.get("replies", ())))
+    return details
+
+
+def _reply_from(plain: dict[str, Any]) -> Reply:
+    reply = Reply(**_known_fields(plain, _REPLY_FIELDS))
+    if "usage" in plain:
+        reply.usage = CallUsage(**_known_fields(plain["usage"], CallUsage._fields))
+    reply.passes = tuple(map(_reply_from, plain.get("passes", ())))
+    return reply
+
+
+def _known_fields(plain: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in plain.items()
+        if name in names
+    }

@@ -6,56 +6,52 @@ import operator
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, assert_never
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .._values import periods
-from .._values.names import is_within, root_of
-from .._values.usage import Tally
-from ._changes import (
-    AddReceipt,
-    AddToRows,
-    AddToTotals,
-    AtStage,
-    Change,
-    Check,
-    ClearTotals,
-    Delete,
-    DeleteTree,
-    DropExpired,
-    End,
-    Lapse,
-    LapsedCount,
-    NoneOverdue,
-    NoOtherMark,
-    NoReceipt,
-    Open,
-    SetLabel,
-    SetMark,
-    SetOverride,
-    Stage,
-    TakeOutRows,
+from .._values.names import is_within, parent_of, root_of
+from .._values.usage import Tally, sum_of
+from ._format import MAX_STEPS_PER_DAY, OTHER_STEPS, keep_until, periods_of
+from ._types import (
+    OPEN,
+    SETTLED,
+    Account,
+    Balance,
+    Charge,
+    Clearing,
+    Credit,
+    Entry,
+    Grouping,
+    Label,
+    Outcome,
+    Ranking,
+    Row,
+    Write,
+    is_near,
 )
-from ._contract import Outcome
-from ._format import RECENT_IDS
-from ._types import Account, Balance, Grouping, Hold, Label, Limit, Row, is_near
 
-_ENDED_IDS = 1024  # No reply is lost here, so a repeat follows at once.
+JOURNAL_LENGTH = 1000
+_RECENT_ENTRIES = 1024  # No reply is lost here, so a repeat follows at once.
+_PROVISIONAL_ENTRIES = 20_000
 _SWEPT_AT_ONCE = 20  # How many budgets one call searches for expired things.
 _NOTHING = Tally()
 _serial = itertools.count()
 
 K = TypeVar("K")
 V = TypeVar("V")
+_RowName = tuple[str, int, str, str]  # The day, hour, model and step.
 
 
 @dataclass(slots=True)
 class _Counter:
-    """A total, or a row, which uses only the first two fields. It is replaced, never changed."""
+    """A total or a row. It is replaced, never changed."""
 
     keep_until: int | None = None
     tally: Tally = _NOTHING
+    # The position of its first entry since it was cleared. It holds no share of an earlier one.
+    born: float = math.inf
     reserved: int = 0
     credits: int = 0
 
@@ -65,15 +61,29 @@ class _Mark(NamedTuple):
     token: str
 
 
+class _Stored(NamedTuple):
+    """An entry that is no longer open, and where it was counted."""
+
+    entry: Entry
+    position: int
+    row: _RowName
+    shares: Mapping[str, Tally]
+
+
 _ZERO = _Counter()
 
 
 class _Budget:
     def __init__(self) -> None:
         self.totals: dict[str, _Counter] = {}  # By period.
-        self.rows: dict[tuple[str, int, str, str], _Counter] = {}  # By day, hour, model and step.
+        self.rows: dict[_RowName, _Counter] = {}
         self.marks: dict[tuple[str, str], _Mark] = {}  # By period and name.
         self.receipts: dict[str, None] = {}
+        self.journal: dict[str, _Stored] = OrderedDict()  # By id.
+
+    def counts(self, stored: _Stored) -> bool:
+        """Whether its share is still here. Whatever erases a share deletes its row."""
+        return self.rows.get(stored.row, _ZERO).born <= stored.position
 
 
 class _Draft:
@@ -84,12 +94,18 @@ class _Draft:
         self.calls: list[tuple[Any, ...]] = []  # Each is a built-in function and its arguments.
 
     def edits(self, table: dict[K, V]) -> dict[K, V]:
-        """The entries that will be set in `table`. The caller adds to them."""
+        """The items that will be set in `table`. The caller adds to them."""
         edits = self._edits.get(id(table))
         if edits is None:
             edits = self._edits[id(table)] = {}
             self.calls.append((operator.ior, table, edits))
         return edits
+
+    def append(self, table: dict[K, V], key: K, value: V, most: int) -> None:
+        """Set an item, and let the oldest go if the table would have more than `most`."""
+        self.calls.append((operator.setitem, table, key, value))
+        if len(table) >= most and key not in table:
+            self.remove(table, next(iter(table)))
 
     def remove(self, table: dict[K, V], key: K) -> None:
         self.calls.append((table.pop, key, None))
@@ -101,9 +117,9 @@ class _Draft:
 class MemoryStore:
     """Keeps the `Store` contract for one tree of budgets.
 
-    Two things can break into an `apply` at any line: a KeyboardInterrupt, and the garbage
-    collector, which can close a stream and so settle. It therefore works on a draft, and starts
-    again if another `apply` got in first.
+    Two things can break into a change at any line: a KeyboardInterrupt, and the garbage collector,
+    which can close a stream and so settle. It therefore works on a draft, and starts again if
+    another change got in first.
     """
 
     target = None
@@ -111,62 +127,89 @@ class MemoryStore:
     def __init__(self) -> None:
         self.identity = f"memory:{next(_serial)}"
         self._lock = threading.RLock()
-        self._drafts: set[_Draft] = set()  # Those that no other `apply` has overtaken.
+        self._drafts: set[_Draft] = set()  # Those that no other change has overtaken.
         self._budgets: dict[str, _Budget] = {}
         self._labels: dict[str, Label] = {}
         self._overrides: dict[str, int] = {}
         self._steps: dict[str, dict[str, int]] = {}  # By day, each step's `keep_until`.
-        self._open: dict[str, Hold] = {}
+        self._open: dict[str, Entry] = {}
         self._lease_ends: dict[str, float] = {}
-        self._lapsed: dict[str, Hold] = {}
-        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._recent: dict[str, _Stored] = OrderedDict()
+        self._provisional: dict[str, _Stored] = OrderedDict()
         self._unswept: list[str] = []
-        self._swept_at = 0
 
-    def apply(self, root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Outcome:
+    def write(self, writes: Sequence[Write]) -> list[Outcome]:
         with self._lock:
-            while True:
-                draft = _Draft()
-                self._drafts.add(draft)
-                outcome = self._run_checks(checks)
-                if outcome.failed is not None:
-                    self._drafts.discard(draft)
-                    return outcome
-                for change in changes:
-                    self._add_change(draft, change)
-                if self._commit(draft):
-                    if len(self._ended) > _ENDED_IDS:
-                        self._ended.popitem(last=False)
-                    return outcome
+            return [self._write(write) for write in writes]
 
-    def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
+    def renew(self, root: str, entry_ids: Sequence[str], lease: float) -> None:
         with self._lock:
             now = time.monotonic()
-            for hold_id in hold_ids:
-                if self._lease_ends.get(hold_id, now) > now:
-                    self._lease_ends[hold_id] = now + lease
-                    if hold_id not in self._open:  # The garbage collector has just ended it.
-                        self._lease_ends.pop(hold_id, None)
+            for entry_id in entry_ids:
+                if self._lease_ends.get(entry_id, now) > now:
+                    self._lease_ends[entry_id] = now + lease
+                    if entry_id not in self._open:  # The garbage collector has just ended it.
+                        self._lease_ends.pop(entry_id, None)
 
-    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Hold]]:
+    def override(self, root: str, budget: str, cap: int | None) -> None:
+        if cap is None:
+            self._overrides.pop(budget, None)
+        else:
+            self._budget(budget)
+            self._overrides[budget] = cap
+
+    def mark(self, root: str, account: Account, name: str, token: str) -> bool:
+        budget, period = account
+        mark = _Mark(keep_until(period), token)
+        return self._budget(budget).marks.setdefault((period, name), mark).token == token
+
+    def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
+        for key in budgets:
+            self._change(self._clear, key, clearing)
+
+    def forget_calls(self, root: str, top: str) -> bool:
+        with self._lock:
+            # Whatever an ancestor's journal has of this subtree is among the latest of its top.
+            forgotten = self._budgets.get(top, _Budget()).journal
+            for entry_id, stored in forgotten.copy().items():
+                for budget in filter(None, map(self._budgets.get, stored.shares)):
+                    budget.journal.pop(entry_id, None)
+        return False
+
+    def drop_expired(self, roots: Collection[str], now: int) -> bool:
+        with self._lock:
+            self._unswept = self._unswept or list(self._budgets)
+            keys = self._unswept[-_SWEPT_AT_ONCE:]
+            del self._unswept[-_SWEPT_AT_ONCE:]
+            self._change(self._drop_expired, keys, min(now, int(periods.wall_clock())))
+            return bool(self._unswept)
+
+    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
         with self._lock:
             balances = [self._balance(budget, period) for budget, period in accounts]
             return balances, self.holds(root, "overdue") if self._has_overdue() else []
 
-    def find(self, root: str, hold_id: str) -> tuple[Stage, Hold | None]:
+    def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
         with self._lock:
-            return self._stage(hold_id), self._open.get(hold_id) or self._lapsed.get(hold_id)
-
-    def holds(self, root: str, which: Literal["live", "overdue", "lapsed"]) -> list[Hold]:
-        with self._lock:
-            if which == "lapsed":
-                return list(self._lapsed.values())
             now = time.monotonic()
             return [
-                hold
-                for hold in list(self._open.values())
-                if (self._lease_ends.get(hold.id, math.inf) > now) == (which == "live")
+                entry
+                for entry in list(self._open.values())
+                if (self._lease_ends.get(entry.id, math.inf) > now) == (which == "live")
             ]
+
+    def journal(
+        self, root: str, budget: str, since: float, until: float, run_id: str | None
+    ) -> Iterator[Entry]:
+        with self._lock:
+            kept = self._budgets.get(budget, _Budget())
+            entries = [each.entry for each in list(kept.journal.values()) if kept.counts(each)]
+        wanted = {}
+        for entry in entries:
+            details = entry.details
+            if details and since <= details.time < until and run_id in (None, details.run_id):
+                wanted[details.time, entry.id] = entry
+        return (wanted[place] for place in sorted(wanted))
 
     def sums(
         self,
@@ -190,6 +233,17 @@ class MemoryStore:
                     sums[group] = sums.get(group, _NOTHING).plus(counter.tally)
             yield from (group._replace(tally=tally) for group, tally in sums.items())
 
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
+        below = [
+            (key, stored.totals[period].tally)
+            for key, stored in self._budgets.copy().items()
+            if key.startswith(budget + "/") and any(stored.totals.get(period, _ZERO).tally)
+        ]
+        children = [(key, tally) for key, tally in below if parent_of(key) == budget]
+        children.sort(key=lambda child: (-child[1].cost, child[0]))
+        total = sum_of(tally for _, tally in children)
+        return Ranking(children[:count], len(children), total, len(children) == len(below))
+
     def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
         keys = sorted(key for key in list(self._budgets) if is_within(key, top))
         return ((key, self._labels.get(key)) for key in keys)
@@ -200,210 +254,222 @@ class MemoryStore:
     def close(self) -> None:
         pass
 
-    def _run_checks(self, checks: Sequence[Check]) -> Outcome:
-        failed, balances = None, []
-        for check in checks:
-            if isinstance(check, Limit):
-                balances.append(self._balance(check.budget, check.period))
-                is_kept = check.is_kept(balances[-1])
-            else:
-                is_kept = self._is_true(check)
-            if failed is None and not is_kept:
-                failed = check
-        return Outcome(failed, balances)
+    def _change(self, drafting: Callable[..., V], *arguments: object) -> V:
+        """Let a method fill in a draft, and make its writes unless another has overtaken it."""
+        with self._lock:
+            while True:
+                draft = _Draft()
+                self._drafts.add(draft)
+                result = drafting(draft, *arguments)
+                calls = [(self._drafts.remove, draft), (self._drafts.clear,), *draft.calls]
+                try:
+                    # This loop runs no Python code, so no signal or finalizer can split it.
+                    list(itertools.starmap(operator.call, calls))
+                except KeyError:
+                    continue
+                return result
 
-    def _is_true(
-        self, check: NoneOverdue | AtStage | LapsedCount | NoOtherMark | NoReceipt
-    ) -> bool:
-        match check:
-            case NoneOverdue():
-                return not self._has_overdue()
-            case AtStage() if check.shares is None:
-                return self._stage(check.id) == check.stage
-            case AtStage():
-                hold = self._lapsed.get(check.id)
-                return hold is not None and len(hold.estimate().tallies) == check.shares
-            case LapsedCount():
-                return len(self._lapsed) == check.count
-            case NoOtherMark():
-                mark = self._budget(check.budget).marks.get((check.period, check.name))
-                return mark is None or mark.token == check.token
-            case NoReceipt():
-                return check.id not in self._budget(check.budget).receipts
+    def _write(self, write: Write) -> Outcome:
+        entry = write.entry
+        if self._has_overdue() and not write.is_lapse:
+            return Outcome("overdue", [])
+        if entry and entry.revision == OPEN:
+            return self._change(self._reserve, entry, write)
+        is_done = self._change(self._put, entry) if entry else True
+        for key, label in write.labels.items():
+            self._budget(key)
+            self._labels[key] = label
+        for key, label in write.default_labels.items():
+            self._budget(key)
+            self._labels.setdefault(key, label)
+        return Outcome("done" if is_done else "refused", self._balances(write))
 
-    def _add_change(self, draft: _Draft, change: Change) -> None:
-        match change:
-            case AddToTotals():
-                self._add_to_totals(draft, change)
-            case Open():
-                draft.edits(self._open)[change.hold.id] = change.hold
-                draft.edits(self._lease_ends)[change.hold.id] = time.monotonic() + change.lease
-            case End():
-                self._close_hold(draft, change.id)
-                draft.remove(self._lapsed, change.id)
-                draft.calls.append((self._ended.setdefault, change.id))
-            case AddToRows():
-                self._add_to_rows(draft, change)
-            case DropExpired():
-                self._drop_expired(draft, change.now)
-            case SetLabel():
-                self._budget(change.budget)
-                draft.edits(self._labels)[change.budget] = change.label
-            case Lapse():
-                self._close_hold(draft, change.hold.id)
-                draft.edits(self._lapsed)[change.hold.id] = change.hold
-                if len(self._lapsed) > RECENT_IDS:
-                    draft.remove(self._lapsed, next(iter(self._lapsed)))
-            case SetOverride() if change.cap is not None:
-                self._budget(change.budget)
-                draft.edits(self._overrides)[change.budget] = change.cap
-            case SetOverride():
-                draft.remove(self._overrides, change.budget)
-            case SetMark():
-                marks = draft.edits(self._budget(change.budget).marks)
-                marks[change.period, change.name] = _Mark(change.keep_until, change.token)
-            case AddReceipt():
-                draft.edits(self._budget(change.budget).receipts)[change.id] = None
-            case TakeOutRows():
-                self._take_out_rows(draft, change)
-            case ClearTotals():
-                self._clear_totals(draft, change)
-            case Delete():
-                self._delete(draft, change)
-            case DeleteTree():
-                if not (self._budgets or self._open):
-                    draft.clear(self._steps)
-                    draft.clear(self._lapsed)
-            case _:
-                assert_never(change)
+    def _reserve(self, draft: _Draft, entry: Entry, write: Write) -> Outcome:
+        balances = self._balances(write)
+        if entry.id in self._open or self._find(entry.id):
+            return Outcome("done", balances)
+        for limit, balance in zip(write.limits, balances, strict=True):
+            if not limit.is_kept(balance):
+                return Outcome("refused", balances)
+        draft.edits(self._open)[entry.id] = entry
+        draft.edits(self._lease_ends)[entry.id] = time.monotonic() + write.lease
+        for key, amount in entry.amounts.items():
+            self._add_to_totals(draft, key, entry, reserved=amount)
+        return Outcome("done", balances)
 
-    def _commit(self, draft: _Draft) -> bool:
-        """Make the draft's writes, unless another `apply` has overtaken it."""
-        calls = [(self._drafts.remove, draft), (self._drafts.clear,), *draft.calls]
-        try:
-            # This loop runs no Python code, so neither a signal nor a finalizer can split it.
-            list(itertools.starmap(operator.call, calls))
-        except KeyError:
+    def _put(self, draft: _Draft, entry: Entry) -> bool:
+        """Returns False for a credit that has counted under another id."""
+        old, was_open = self._find(entry.id), entry.id in self._open
+        if old and old.entry.revision >= entry.revision:
+            return True
+        if not (old or was_open or entry.revision == SETTLED):
+            return True
+        if entry.credit and not self._add_credit(draft, entry, entry.credit):
             return False
+        if was_open:
+            draft.remove(self._open, entry.id)
+            draft.remove(self._lease_ends, entry.id)
+            for key, amount in entry.amounts.items():
+                self._add_to_totals(draft, key, entry, reserved=-amount)
+        shares = entry.tallies
+        if old:
+            counted = self._take_off(draft, old)
+            if entry.revision > SETTLED:
+                shares = {key: tally for key, tally in shares.items() if key in counted}
+        stored = _Stored(entry, next(_serial), self._row_for(draft, entry, shares), shares)
+        if entry.charge:
+            self._add_shares(draft, stored, entry.charge)
+        draft.append(self._recent, entry.id, stored, _RECENT_ENTRIES)
+        if entry.is_provisional:
+            draft.append(self._provisional, entry.id, stored, _PROVISIONAL_ENTRIES)
+        elif old:
+            draft.remove(self._provisional, entry.id)
         return True
+
+    def _find(self, entry_id: str) -> _Stored | None:
+        return self._recent.get(entry_id) or self._provisional.get(entry_id)
 
     def _budget(self, key: str) -> _Budget:
         return self._budgets.get(key) or self._budgets.setdefault(key, _Budget())
+
+    def _balances(self, write: Write) -> list[Balance]:
+        return [self._balance(limit.budget, limit.period) for limit in write.limits]
 
     def _balance(self, key: str, period: str) -> Balance:
         budget = self._budgets.get(key)
         total = budget.totals.get(period, _ZERO) if budget else _ZERO
         return Balance(total.tally, total.reserved, self._overrides.get(key), total.credits)
 
-    def _stage(self, hold_id: str) -> Stage:
-        if hold_id in self._open:
-            return "open"
-        if hold_id in self._lapsed:
-            return "lapsed"
-        return "ended" if hold_id in self._ended else "new"
-
     def _has_overdue(self) -> bool:
         return min(self._lease_ends.values(), default=math.inf) <= time.monotonic()
 
-    def _close_hold(self, draft: _Draft, hold_id: str) -> None:
-        draft.remove(self._open, hold_id)
-        draft.remove(self._lease_ends, hold_id)
+    def _add_credit(self, draft: _Draft, entry: Entry, credit: Credit) -> bool:
+        receipts = self._budget(credit.budget).receipts
+        if credit.receipt in receipts:
+            return False
+        if credit.receipt:
+            draft.edits(receipts)[credit.receipt] = None
+        self._add_to_totals(draft, credit.budget, entry, credits=credit.amount)
+        return True
 
-    def _add_to_totals(self, draft: _Draft, change: AddToTotals) -> None:
-        totals = self._budget(change.budget).totals
+    def _add_to_totals(
+        self,
+        draft: _Draft,
+        key: str,
+        entry: Entry,
+        tally: Tally | None = None,
+        position: float = math.inf,
+        reserved: int = 0,
+        credits: int = 0,
+    ) -> None:
+        totals = self._budget(key).totals
         edits = draft.edits(totals)
-        has_tally = any(change.tally)
-        for period, keep_until in change.periods.items():
-            if change.only_existing and period not in totals:
-                continue
-            old = edits.get(period) or totals.get(period) or _Counter(keep_until)
+        for period, until in periods_of(entry.slot).items():
+            old = edits.get(period) or totals.get(period, _ZERO)
             edits[period] = _Counter(
-                old.keep_until,
-                old.tally.plus(change.tally) if has_tally else old.tally,
-                old.reserved + change.reserved,
-                old.credits + change.credits,
+                until,
+                old.tally.plus(tally) if tally else old.tally,
+                min(old.born, position),
+                old.reserved + reserved,
+                old.credits + credits,
             )
 
-    def _add_to_rows(self, draft: _Draft, change: AddToRows) -> None:
-        name = (change.day, change.hour, change.model, self._step_for(draft, change))
-        for budget, tally in change.tallies.items():
-            rows = self._budget(budget).rows
-            if name in rows or not change.only_existing:
-                edits = draft.edits(rows)
-                old = edits.get(name) or rows.get(name, _ZERO)
-                keep_until = max(old.keep_until or 0, change.keep_until)
-                edits[name] = _Counter(keep_until, old.tally.plus(tally))
-
-    def _step_for(self, draft: _Draft, change: AddToRows) -> str:
-        steps = self._steps.setdefault(change.day, {})
-        if steps.get(change.step, -1) >= change.keep_until:
-            return change.step
-        edits = draft.edits(steps)
-        members = steps.keys() | edits.keys()
-        may_join = len(members) < change.max_steps and not change.only_existing
-        if change.step not in members and not may_join:
-            return change.other_step
-        edits[change.step] = change.keep_until
-        return change.step
-
-    def _take_out_rows(self, draft: _Draft, change: TakeOutRows) -> None:
-        for budget in change.budgets:
-            rows = self._budget(budget).rows
-            for name, counter in rows.copy().items():
-                day, hour, _, _ = name
-                if day == change.day and change.hour in (None, hour):
-                    draft.remove(rows, name)
-                    in_periods = dict.fromkeys([*change.periods, f"H{hour}"])
-                    negative = _NOTHING.minus(counter.tally)
-                    taking = AddToTotals(budget, in_periods, negative, only_existing=True)
-                    self._add_to_totals(draft, taking)
-
-    def _clear_totals(self, draft: _Draft, change: ClearTotals) -> None:
-        for budget in change.budgets:
-            totals = self._budget(budget).totals
-            edits = draft.edits(totals)
-            for period in list(totals) if change.periods is None else change.periods:
-                old = totals.get(period, _ZERO)
-                if old.reserved:
-                    edits[period] = _Counter(old.keep_until, reserved=old.reserved)
-                else:
-                    draft.remove(totals, period)
-
-    def _delete(self, draft: _Draft, change: Delete) -> None:
-        for key in change.budgets:
+    def _add_shares(self, draft: _Draft, stored: _Stored, charge: Charge) -> None:
+        entry, position, row, shares = stored
+        for key, tally in shares.items():
+            self._add_to_totals(draft, key, entry, tally, position)
             budget = self._budget(key)
-            if change.kind == "rows":
-                draft.clear(budget.rows)
-            elif change.kind == "marks":
-                draft.clear(budget.marks)
-            else:
-                draft.clear(budget.receipts)
-                draft.remove(self._labels, key)
-                draft.remove(self._overrides, key)
-                if not any(total.reserved for total in list(budget.totals.values())):
-                    draft.remove(self._budgets, key)
+            edits = draft.edits(budget.rows)
+            old = edits.get(row) or budget.rows.get(row, _ZERO)
+            until = max(old.keep_until or 0, charge.rows_until)
+            edits[row] = _Counter(until, old.tally.plus(tally), min(old.born, position))
+            if entry.revision <= SETTLED or entry.id in budget.journal:
+                draft.append(budget.journal, entry.id, stored, JOURNAL_LENGTH)
 
-    def _drop_expired(self, draft: _Draft, now: int) -> None:
-        """Once an hour, start a sweep through all the budgets, a few with each call."""
-        if not self._unswept:
-            if now == self._swept_at:
-                return
-            self._swept_at, self._unswept = now, list(self._budgets)
-        now = min(now, int(periods.wall_clock()))
+    def _take_off(self, draft: _Draft, old: _Stored) -> list[str]:
+        """Returns the budgets in which it still counted."""
+        counted = []
+        for key, tally in old.shares.items():
+            budget = self._budgets.get(key)
+            if budget and budget.counts(old):
+                counted.append(key)
+                _subtract(draft, budget.rows, [old.row], tally, old.position)
+                _subtract(draft, budget.totals, old.entry.slot.periods, tally, old.position)
+                if old.entry.revision < SETTLED:
+                    draft.remove(budget.journal, old.entry.id)
+        return counted
+
+    def _row_for(self, draft: _Draft, entry: Entry, shares: Mapping[str, Tally]) -> _RowName:
+        charge, day = entry.charge, entry.slot.day
+        if not (charge and shares):
+            return day, 0, "", ""
+        steps, step = self._steps.setdefault(day, {}), charge.step
+        if step not in steps and len(steps) >= MAX_STEPS_PER_DAY:
+            step = OTHER_STEPS
+        elif steps.get(step, -1) < charge.rows_until:
+            draft.edits(steps)[step] = charge.rows_until
+        return day, entry.row_hour, charge.model, step
+
+    def _clear(self, draft: _Draft, key: str, clearing: Clearing) -> None:
+        budget = self._budgets.get(key)
+        if budget is None:
+            return
+        totals = budget.totals
+        edits = draft.edits(totals)
+        draft.clear(budget.marks)
+        for name, row in budget.rows.copy().items():
+            day, hour, _, _ = name
+            if clearing.days is None:
+                draft.remove(budget.rows, name)
+            elif day in clearing.days and clearing.hour in (None, hour):
+                draft.remove(budget.rows, name)
+                _subtract(draft, totals, [*clearing.days[day], f"H{hour}"], row.tally, math.inf)
+        for period, parts in clearing.credits.items():
+            if total := edits.get(period) or totals.get(period):
+                taken = sum(totals.get(part, _ZERO).credits for part in parts)
+                edits[period] = replace(total, credits=max(total.credits - taken, 0))
+        for period in list(totals) if clearing.days is None else clearing.periods:
+            old = totals.get(period, _ZERO)
+            if old.reserved:
+                edits[period] = _Counter(old.keep_until, reserved=old.reserved)
+            else:
+                draft.remove(totals, period)
+        if clearing.forgets:
+            draft.clear(budget.receipts)
+            draft.clear(budget.journal)
+            draft.remove(self._labels, key)
+            draft.remove(self._overrides, key)
+            if not any(total.reserved for total in list(totals.values())):
+                draft.remove(self._budgets, key)
+            if not parent_of(key):
+                draft.clear(self._steps)
+
+    def _drop_expired(self, draft: _Draft, keys: Sequence[str], now: int) -> None:
         for day, steps in self._steps.copy().items():
             if max(steps.values(), default=math.inf) <= now:
                 draft.remove(self._steps, day)
-        keys = self._unswept[-_SWEPT_AT_ONCE:]
-        del self._unswept[-_SWEPT_AT_ONCE:]
         for budget in filter(None, map(self._budgets.get, keys)):
             for period in _expired(budget.totals, now):
                 if not budget.totals.get(period, _ZERO).reserved:
                     draft.remove(budget.totals, period)
             for row in _expired(budget.rows, now):
-                if row not in draft.edits(budget.rows):
-                    draft.remove(budget.rows, row)
+                draft.remove(budget.rows, row)
             for mark in _expired(budget.marks, now):
                 draft.remove(budget.marks, mark)
+            for entry_id, stored in list(budget.journal.items()):
+                if stored.entry.keep_until <= now:
+                    draft.remove(budget.journal, entry_id)
+
+
+def _subtract(
+    draft: _Draft, table: dict[K, _Counter], names: Sequence[K], tally: Tally, position: float
+) -> None:
+    """From those of these counters that are stored, and that were there by this position."""
+    edits = draft.edits(table)
+    for name in names:
+        old = edits.get(name) or table.get(name)
+        if old and old.born <= position and old.born < math.inf:
+            edits[name] = replace(old, tally=old.tally.minus(tally))
 
 
 def _expired(table: dict[K, _Counter] | dict[K, _Mark], now: int) -> list[K]:

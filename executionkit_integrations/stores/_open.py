@@ -37,7 +37,7 @@ def _open(target: object, timeout: float, access: Access) -> Store:
     if isinstance(target, os.PathLike):
         raise ValueError("store must be a URL, not a bare path. Use f'sqlite:///{path}'.")
     if not isinstance(target, str):
-        if not _names_a_redis(target):
+        if not _is_a_redis_client(target):
             raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
         return _redis_store(target, timeout, access)
     match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
@@ -66,9 +66,8 @@ def _sqlite_store(path: str, timeout: float, access: Access) -> Store:
 def _postgres_store(url: str, timeout: float, access: Access) -> Store:
     try:
         import psycopg  # noqa: F401
-        import psycopg_pool  # noqa: F401
     except ImportError as error:
-        raise missing_extra("postgres", "psycopg 3 and its pool") from error
+        raise missing_extra("postgres", "psycopg 3") from error
     from ._sql.postgres.database import PostgresDatabase
 
     return SqlStore(PostgresDatabase(url, timeout, access), timeout, access)
@@ -84,10 +83,7 @@ def _redis_store(source: object, timeout: float, access: Access) -> Store:
     return open_redis(source, timeout, access)
 
 
-def _names_a_redis(target: object) -> bool:
-    """Whether it is a redis-py client, or what a pickle keeps of one."""
-    if isinstance(target, dict):
-        return "connection_class" in target
+def _is_a_redis_client(target: object) -> bool:
     return any(kind.__module__.startswith("redis.") for kind in type(target).__mro__)
 
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker, CostWarning, Rates
-from executionkit_integrations._tracker import shared_client
+from executionkit_integrations._tracker import writer
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.core.calls import metered, started
 from tests.core.clients import (
@@ -88,7 +88,7 @@ def test_a_dropped_stream_is_booked_at_its_limit_under_before_limit(provider, fr
 
 
 def test_a_stopped_workers_room_is_not_given_away(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(writer, "LEASE_SECONDS", 1.0)
     provider.script(Reply(output_tokens=900))
     tracker = CostTracker(max_cost=1, store=shared_url)
     handler = LangChainCostHandler(tracker, **RATES, stop="before_limit")

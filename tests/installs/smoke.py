@@ -9,7 +9,7 @@ from importlib import import_module
 from executionkit_integrations import CostTracker, StoreUnavailableError
 
 FRAMEWORKS = {"executionkit", "langchain", "langchain_core", "llama_index"}
-STORE_CLIENTS = {"psycopg", "psycopg_pool", "redis"}
+STORE_CLIENTS = {"psycopg", "redis"}
 
 
 def use_langchain():

@@ -25,6 +25,7 @@ _CHILDREN = {
 }
 PERIODS = (None, "month", "week", "day", "hour")
 GROUPINGS = ("model", "step", "budget", "day", ("budget", "day", "model", "step"))
+_askers = []
 
 
 def budget(store, names=(), max_cost=500, per="month"):
@@ -64,7 +65,12 @@ def ask(store, provider_url, names=()):
 
 
 def start_asking(*arguments):
-    threading.Thread(target=ask, args=arguments, daemon=True).start()
+    _askers.append(threading.Thread(target=ask, args=arguments, daemon=True))
+    _askers[-1].start()
+
+
+def finish_asking():
+    _askers.pop().join()
 
 
 def set_released_lease(seconds):
@@ -99,6 +105,14 @@ def status(store, names=(), per="month"):
     found = budget(store, names, per=per).status()
     fields = ("total_cost", "estimated_part", "reserved", "remaining", "max_cost", "resets_at")
     return {field: getattr(found, field) for field in fields} | dataclasses.asdict(found.usage)
+
+
+def summary(store):
+    """A few figures that are quick to read, or else the error as text."""
+    try:
+        return status(store), status(store, ("ann",)), budget(store).report("budget").to_csv()
+    except BudgetError as error:
+        return str(error)
 
 
 def reports(store):

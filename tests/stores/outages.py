@@ -10,7 +10,7 @@ from executionkit_integrations._meter.call import Call
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
 from executionkit_integrations._providers.estimate import Content
-from executionkit_integrations._tracker import shared_client
+from executionkit_integrations._tracker import writer
 from executionkit_integrations._values.usage import Reply
 
 
@@ -94,7 +94,7 @@ def leave_a_call_open(url):
 
 def owe_a_charge(path):
     """For a process of its own: spend 3, of which 2 are not stored and not retried in time."""
-    shared_client.RETRY_SECONDS = 600
+    writer.RETRY_SECONDS = 600
     tracker = CostTracker(store=f"sqlite:///{path}", store_timeout=0.3)
     tracker.charge(1)
     with sqlite_locked(path):

@@ -1,28 +1,37 @@
-"""What the books promise, over every books."""
+"""What the books promise, on every store."""
 
-from dataclasses import replace
 from datetime import date, timedelta
-from unittest.mock import Mock
 
 import pytest
 
-from executionkit_integrations._books.postings import MAX_STEPS_PER_DAY, OTHER_STEPS
 from executionkit_integrations._values.names import budget_key
 from executionkit_integrations._values.periods import calendar_for, slot_of
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._types import Balance, Label, Limit, OpenHold, Row
+from executionkit_integrations.stores._format import MAX_STEPS_PER_DAY, OTHER_STEPS
+from executionkit_integrations.stores._types import (
+    Balance,
+    Label,
+    Limit,
+    OpenHold,
+    Ranking,
+    Row,
+    Write,
+)
 from tests.stores.books import (
     ALIVE,
     DAY,
     ENDED,
     NOW,
     balance,
-    charge,
+    entry_for,
+    expire,
     hold_for,
     read,
+    renew,
     reserve,
     rows,
     settle,
+    settle_many,
     slot_at,
 )
 from tests.stores.helpers import wait_until
@@ -35,8 +44,9 @@ def test_a_call_is_reserved_then_spent_in_every_period_and_ancestor(books):
     assert books.holds("a", "a/b") == [OpenHold("m", "s", 70)]
 
     tally = Tally(*range(101, 112))
-    after = books.settle("a", "call", hold_for("call", "a/b", 70), charge("a/b", tally), accounts)
-    assert [(each.spent, each.reserved) for each in after] == [(101, 0)] * 10
+    entry = entry_for("call", "a/b", tally, hold=hold_for("call", "a/b", 70))
+    after = books.write(Write("a", entry, [Limit(*each, None, None) for each in accounts]))
+    assert after.balances == [Balance(tally)] * 10
     assert books.read("a", accounts) == [Balance(tally)] * 10
     assert books.holds("a", "a") == []
 
@@ -47,8 +57,8 @@ def test_one_broken_limit_refuses_the_whole_hold(books, ceiling, taken):
     reserve(books, "open", "a/b", 20)
     limits = [Limit("a", "all", 1000, 0), Limit("a/b", NOW.day, 40, 40 - ceiling)]
 
-    was_taken, before = books.reserve(hold_for("new", "a/b", 5), limits, ALIVE)
-    assert was_taken == taken
+    verdict, before = books.write(Write("a", hold_for("new", "a/b", 5), limits, ALIVE))
+    assert verdict == ("done" if taken else "refused")
     assert [(each.spent, each.reserved) for each in before] == [(10, 20), (10, 20)]
     assert balance(books, "a") == balance(books, "a/b") == (10, 20 + 5 * taken)
 
@@ -64,7 +74,7 @@ def test_repeating_a_write_changes_nothing(books):
 
 def test_a_lapsed_hold_is_estimated_spend_until_its_late_settle(books):
     reserve(books, "call", "a/b", 90, expected=7, lease=ENDED)
-    books.renew("a", ["call"], ALIVE)
+    renew(books, ["call"], ALIVE)
     assert read(books, "a") == Balance(Tally(7, 7, calls=1))
     assert books.holds("a", "a") == []
     assert not reserve(books, "next", "a", 1, most=6)
@@ -73,11 +83,21 @@ def test_a_lapsed_hold_is_estimated_spend_until_its_late_settle(books):
     assert rows(books, "a") == [Row("a", NOW.day, "real", "s", Tally(30, calls=1))]
 
 
+def test_a_hold_with_no_estimate_lapses_at_no_cost(books):
+    reserve(books, "kept back", "a/b", 90, expected=None)
+    assert books.holds("a", "a/b") == [OpenHold("", "", 90)]
+    renew(books, ["kept back"], ENDED)
+    assert read(books, "a") == Balance()
+    assert reserve(books, "next", "a", 1, most=0)
+    assert (read(books, "a"), rows(books, "a")) == (Balance(reserved=1), [])
+    assert settle(books, "kept back", "a/b", 4) == 4
+
+
 def test_a_lease_ends_by_itself_and_a_renewed_one_lasts(books):
     reserve(books, "renewed", "a", 100)
     reserve(books, "left", "a", 10, expected=3)
-    books.renew("a", ["left", "renewed", "unknown"], ALIVE)
-    books.renew("a", ["left"], 0.02)
+    renew(books, ["left", "renewed", "unknown"], ALIVE)
+    renew(books, ["left"], 0.02)
     wait_until(lambda: balance(books, "a") == (3, 100))
 
 
@@ -85,7 +105,7 @@ def test_hundreds_of_holds_lapse_at_once(books):
     calls = [f"call-{number}" for number in range(250)]
     for call in calls:
         reserve(books, call, "a", 10)
-    books.renew("a", calls, ENDED)
+    renew(books, calls, ENDED)
     assert settle(books, "other", "a", 1000) == 1250
     assert balance(books, "a") == (1250, 0)
 
@@ -135,9 +155,7 @@ def test_long_listings_and_resets_miss_nothing(books):
     children = [f"a/{number}" for number in range(1100)]
     for slot in slots:
         for first in range(0, 1100, 100):
-            tallies = dict.fromkeys(children[first : first + 100], Tally(1))
-            booked = replace(charge("a", 0, slot=slot), tallies=tallies)
-            books.settle("a", f"{slot.day} {first}", None, booked, [])
+            settle_many(books, f"{slot.day} {first}", children[first : first + 100], slot=slot)
 
     expected = sorted((key, slot.day) for key in children for slot in slots)
     assert [row[:2] for row in rows(books, "a", depth=None)] == expected
@@ -151,8 +169,20 @@ def test_the_last_label_stays(books):
     settle(books, "1", "a/b", 1, labels=[("a/b", first)])
     assert dict(books.budgets()) == {"a": None, "a/b": first}
     settle(books, "2", "a/b", 1, labels=[("a/b", last)])
-    settle(books, "3", "a/b", 1)
-    assert dict(books.budgets()) == {"a": None, "a/b": last}
+    settle(books, "3", "a/b", 1, default_labels=[("a", first), ("a/b", first)])
+    assert dict(books.budgets()) == {"a": first, "a/b": last}
+
+
+def test_the_dearest_children_are_ranked_in_the_store(books):
+    for name, cost in [("b", 5), ("c", 10**15), ("d", 5), ("e", 1)]:
+        settle(books, name, f"a/{name}", cost)
+    settle(books, "earlier", "a/e/deep", 2**70, slot=slot_at("2025-03-11T09:00"))
+    reserve(books, "open", "a/only-reserved", 1)
+    dearest = [("a/c", Tally(10**15, calls=1)), ("a/b", Tally(5, calls=1))]
+    assert books.ranking("a", NOW.day, 2) == Ranking(dearest, 4, Tally(10**15 + 11, calls=4), True)
+    all_time = books.ranking("a", "all", 1)
+    assert (all_time.dearest[0][0], all_time.children, all_time.is_flat) == ("a/e", 4, False)
+    assert books.ranking("a/b", "all", 1) == Ranking([], 0, Tally(), True)
 
 
 def test_a_reset_leaves_ancestors_neighbours_and_open_holds(books):
@@ -174,21 +204,21 @@ def test_retention_drops_old_rows_totals_and_marks_of_idle_budgets_too(books):
     settle(books, "kept", "a/idle", 2, keep_days=90, slot=slot_at("2025-03-13T09:00"))
     books.mark_alert("a", ("a/idle", NOW.day), "alert", "first")
 
-    settle(books, "soon", "a/busy", 1, slot=slot_at("2025-03-19T09:00"))
+    expire(books, "2025-03-19T09:00")
     assert [balance(books, "a/idle", period)[0] for period in NOW.periods] == [7, 7, 7, 5, 5]
 
-    settle(books, "later", "a/busy", 1, slot=slot_at("2025-05-01T09:00"))
+    expire(books, "2025-05-01T09:00")
     assert [row.day for row in rows(books, "a/idle")] == ["2025-03-13"]
     assert [balance(books, "a/idle", period)[0] for period in NOW.periods] == [7, 0, 0, 0, 0]
     assert books.mark_alert("a", ("a/idle", NOW.day), "alert", "second")
 
 
-def test_a_settle_later_than_the_retention_still_corrects_its_estimate(books):
-    reserve(books, "late", "a", 9, expected=5, lease=ENDED, keep_days=1)
-    settle(books, "now", "a", 10, keep_days=1)
-    settle(books, "later", "a", 100, slot=slot_at("2025-05-01T09:00"))
-    assert settle(books, "late", "a", None) == 110
-    assert [row.tally.cost for row in rows(books, "a")] == [100]
+def test_a_settle_that_comes_after_its_periods_have_expired_corrects_the_rest(books):
+    reserve(books, "late", "a", 9, expected=5, lease=ENDED)
+    settle(books, "now", "a", 10)
+    expire(books, "2025-05-01T09:00")
+    assert settle(books, "late", "a", None) == 10
+    assert [balance(books, "a", period)[0] for period in NOW.periods] == [10, 0, 0, 0, 0]
 
 
 def test_a_closed_store_opens_again(books):
@@ -205,6 +235,7 @@ def test_a_clock_that_runs_fast_drops_nothing_that_is_live(books):
     books.mark_alert("a", ("a/b", today.day), "alert", "first")
 
     settle(books, "fast", "a/c", 1, slot=ahead, keep_days=30)
+    books.store.drop_expired(["a"], ahead.hour)
     live = [read(books, "a/b", period) for period in today.periods]
     assert live == [Balance(Tally(5, calls=1), credits=3)] * 5
     assert [row.day for row in rows(books, "a/b")] == [today.day]
@@ -213,45 +244,30 @@ def test_a_clock_that_runs_fast_drops_nothing_that_is_live(books):
 
 def test_what_is_reserved_does_not_expire(books):
     reserve(books, "long", "a/b", 9)
-    settle(books, "later", "a", 1, slot=slot_at("2025-05-01T09:00"))
+    expire(books, "2025-05-01T09:00")
     assert balance(books, "a/b", NOW.day) == (0, 9)
     settle(books, "long", "a/b", None)
     assert balance(books, "a/b", NOW.day) == balance(books, "a/b") == (0, 0)
 
 
-def test_a_negative_charge_corrects_an_estimate(books):
-    settle(books, "guess", "a/b", Tally(10**15, 10**15, output_tokens=4000, calls=1))
-    assert settle(books, "truth", "a/b", Tally(7 - 10**15, -(10**15), output_tokens=-3990)) == 7
-    expected = Tally(7, output_tokens=10, calls=1)
-    assert read(books, "a", NOW.day).tally == expected
-    assert rows(books, "a") == [Row("a", NOW.day, "m", "s", expected)]
-
-
 def test_a_hold_that_never_reached_the_store_releases_nothing(books):
     reserve(books, "other", "a", 20)
-    assert settle(books, "lost", "a", 3, hold=hold_for("lost", "a", 9)) == 3
+    books.rewrite([entry_for("lost", "a", 3, hold=hold_for("lost", "a", 9))])
     assert reserve(books, "lost", "a", 9)
     assert balance(books, "a") == (3, 20)
 
 
-def test_a_call_takes_two_applies_and_no_read(books):
-    store, hold = Mock(wraps=books.store), hold_for("call", "a/b", 9)
-    counted = type(books)(store)
-    counted.reserve(hold, [Limit("a/b", NOW.day, 10, 9)], ALIVE)
-    assert settle(counted, "call", "a/b", 4, hold=hold) == 4
-    assert [name for name, _, _ in store.method_calls] == ["apply", "apply"]
+def test_a_reset_takes_its_periods_credits_out_of_the_longer_ones(books):
+    # The week of this Saturday began in February.
+    february, now = slot_at("2025-02-28T09:00"), slot_at("2025-03-01T09:00")
 
+    def credits_after(per):
+        books.reset("a", "a", now, None)
+        for slot, amount in [(february, 100), (slot_at("2025-03-01T08:00"), 10), (now, 1)]:
+            books.credit("a", "a/b", slot, amount, None)
+        books.reset("a", "a", now, per)
+        return [read(books, "a/b", period).credits for period in now.periods]
 
-def test_a_hold_that_lapses_in_the_middle_of_a_reset_is_not_taken_back_twice(books):
-    reserve(books, "call", "a/b", 9, expected=5)
-    settle(books, "other", "a/b", 1)
-
-    def lapse_then_list(root, top):
-        books.renew("a", ["call"], ENDED)
-        settle(books, "lapses it", "a", None)
-        return books.store.budgets(root, top)
-
-    store = Mock(wraps=books.store, budgets=lapse_then_list)
-    type(books)(store).reset("a", "a/b", NOW, "day")
-    assert settle(books, "call", "a/b", 2) == 2
-    assert balance(books, "a") == (3, 0)
+    assert credits_after("hour") == [110, 10, 110, 10, 0]
+    assert credits_after("day") == credits_after("month") == [100, 0, 100, 0, 0]
+    assert credits_after("week") == [0, 0, 0, 0, 0]

@@ -11,8 +11,19 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from executionkit_integrations._values.names import is_within
 from executionkit_integrations._values.periods import KINDS, Slot, days_of
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._types import Balance, Limit, OpenHold, Row
-from tests.stores.books import ALIVE, ENDED, EVERY_FIELD, books_at, charge, hold_for, rows, slot_at
+from executionkit_integrations.stores._types import Balance, Limit, OpenHold, Row, Write
+from tests.stores.books import (
+    ALIVE,
+    ENDED,
+    EVERY_FIELD,
+    books_at,
+    charge,
+    entry_for,
+    hold_for,
+    id_of,
+    rows,
+    slot_at,
+)
 
 # Two hours of a Friday, then a new month in the same week, then a new week.
 SLOTS = [slot_at(f"2025-{when}:00") for when in ("02-28T09", "02-28T10", "03-01T00", "03-03T00")]
@@ -33,7 +44,8 @@ class Booked(NamedTuple):
     slot: Slot
     model: str
     tally: Tally
-    estimate_of: str | None  # The call whose hold lapsed.
+    call: str
+    is_listed: bool = True
 
 
 class Machine(RuleBasedStateMachine):
@@ -45,14 +57,17 @@ class Machine(RuleBasedStateMachine):
         self.booked = []
         self.offered, self.open, self.lapsed, self.ended = {}, {}, set(), set()
         self.marks, self.overrides, self.receipts = {}, {}, set()
-        self.credits = defaultdict(int)
+        self.settled = {}  # By call: its budget and its latest entry.
+        self.counted_in = {}  # By call: the innermost budget that it was last booked in.
+        self.credits = []  # Each is a budget, a slot and an amount.
 
-    def book(self, booking, estimate_of=None):
-        for key, tally in booking.tallies.items():
-            self.booked.append(Booked(key, booking.slot, booking.model, tally, estimate_of))
+    def book(self, call, entry):
+        self.counted_in[call] = max(entry.tallies, default="")
+        for key, tally in entry.tallies.items():
+            self.booked.append(Booked(key, entry.slot, entry.charge.model, tally, call))
 
     def lapse(self, call):
-        self.book(self.open.pop(call).estimate(), call)
+        self.book(call, self.open.pop(call).lapsed())
         self.lapsed.add(call)
 
     def balance(self, budget, period):
@@ -62,7 +77,9 @@ class Machine(RuleBasedStateMachine):
                 total = total.plus(each.tally)
         holds = [hold for hold in self.open.values() if period in hold.slot.periods]
         reserved = sum(hold.amounts.get(budget, 0) for hold in holds)
-        credits = self.credits.get((budget, period), 0)
+        credits = sum(
+            amount for key, slot, amount in self.credits if key == budget and period in slot.periods
+        )
         return Balance(total, reserved, self.overrides.get(budget), credits)
 
     def assert_same_money(self, found, accounts):
@@ -76,18 +93,16 @@ class Machine(RuleBasedStateMachine):
         path=paths,
         slot=slots,
         amount=amounts,
-        at_worst=st.booleans(),
+        share=st.sampled_from([None, 0.5, 1]),
         period=st.sampled_from(PERIODS),
         max_cost=st.none() | amounts,
         is_ceiling=st.booleans(),
         room=st.sampled_from([0, -1, 10**27]),
         lease=st.sampled_from([ALIVE, ENDED]),
     )
-    def reserve(
-        self, call, path, slot, amount, at_worst, period, max_cost, is_ceiling, room, lease
-    ):
+    def reserve(self, call, path, slot, amount, share, period, max_cost, is_ceiling, room, lease):
         budget = self.root + path
-        expected = amount if at_worst else amount // 2
+        expected = share and amount // int(1 / share)
         hold = hold_for(call, budget, amount, expected=expected, slot=slot, hourly=True)
         before = self.balance(budget, period)
         cap = max_cost
@@ -100,11 +115,11 @@ class Machine(RuleBasedStateMachine):
         known = call in {*self.open, *self.lapsed, *self.ended}
 
         limit = Limit(budget, period, max_cost, need, is_ceiling)
-        taken, found = self.books.reserve(hold, [limit], lease)
-        assert taken == (known or fits)
+        verdict, found = self.books.write(Write(self.root, hold, [limit], lease))
+        assert (verdict == "done") == (known or fits)
         self.assert_same_money(found, [(budget, period)])
         if not known:
-            self.offered[call] = hold
+            self.offered[call] = budget, hold
         if fits and not known:
             self.open[call] = hold
             if lease == ENDED:
@@ -113,23 +128,40 @@ class Machine(RuleBasedStateMachine):
     @rule(call=calls, path=paths, slot=slots, model=models, cost=st.none() | amounts)
     def settle(self, call, path, slot, model, cost):
         """If the call has lapsed, this is the late correction of an outcome that nobody saw."""
-        budget, booking = self.root + path, None
-        if cost is not None:
-            tally = Tally(cost, cost // 3, *range(1, 10))
-            booking = charge(budget, tally, slot=slot, model=model, hourly=True)
+        budget, hold = self.offered.get(call, (self.root + path, None))
+        tally = None if cost is None else Tally(cost, cost // 3, *range(1, 10))
+        slot = hold.slot if hold else slot
+        entry = entry_for(call, budget, tally, hold=hold, slot=slot, model=model, hourly=True)
         if call not in self.ended:
             self.ended.add(call)
             self.open.pop(call, None)
-            self.booked = [each for each in self.booked if each.estimate_of != call]
-            if booking:
-                self.book(booking)
+            self.booked = [each for each in self.booked if each.call != call]
+            self.book(call, entry)
+            if tally:
+                self.settled[call] = budget, entry
         watch = [(budget, slot.day), (self.root, "all")]
-        found = self.books.settle(self.root, call, self.offered.get(call), booking, watch)
-        self.assert_same_money(found, watch)
+        write = Write(self.root, entry, [Limit(*each, None, None) for each in watch])
+        self.assert_same_money(self.books.write(write).balances, watch)
+
+    @rule(call=calls, cost=amounts)
+    def correct(self, call, cost):
+        """It changes the shares that are left, and brings back none that was erased."""
+        if call not in self.settled:
+            return
+        budget, earlier = self.settled[call]
+        tally, model = Tally(cost, 0, *range(2, 11)), earlier.charge.model
+        entry = earlier.corrected(
+            charge(budget, tally, slot=earlier.slot, model=model, hourly=True)
+        )
+        self.books.rewrite([entry, earlier, entry])
+        self.settled[call] = budget, entry
+        self.booked = [
+            each._replace(tally=tally) if each.call == call else each for each in self.booked
+        ]
 
     @rule(call=calls, lease=st.sampled_from([ALIVE, ENDED]))
     def renew(self, call, lease):
-        self.books.renew(self.root, [call], lease)
+        self.books.renew(self.root, [id_of(call, self.root)], lease)
         if call in self.open and lease == ENDED:
             self.lapse(call)
 
@@ -152,8 +184,7 @@ class Machine(RuleBasedStateMachine):
         counts = receipt is None or (budget, receipt) not in self.receipts
         assert self.books.credit(self.root, budget, slot, amount, receipt) == counts
         self.receipts.add((budget, receipt))
-        for period in slot.periods:
-            self.credits[budget, period] += amount * counts
+        self.credits.append((budget, slot, amount * counts))
 
     @rule(path=paths, slot=slots, per=pers)
     def reset(self, path, slot, per):
@@ -166,6 +197,10 @@ class Machine(RuleBasedStateMachine):
     def forget(self, path):
         budget = self.root + path
         self.books.forget(self.root, budget)
+        gone = {call for call, key in self.counted_in.items() if is_within(key, budget)}
+        self.booked = [
+            each._replace(is_listed=False) if each.call in gone else each for each in self.booked
+        ]
         self.clear(budget, SLOTS[0], None)
         self.overrides = {k: cap for k, cap in self.overrides.items() if not is_within(k, budget)}
         self.receipts = {each for each in self.receipts if not is_within(each[0], budget)}
@@ -179,18 +214,11 @@ class Machine(RuleBasedStateMachine):
             if not (is_within(each.budget, top) and period in each.slot.periods)
         ]
         self.marks = {key: who for key, who in self.marks.items() if not is_within(key[0], top)}
-        # No week of these slots lies wholly in the slot's month but the last one's.
-        month, week, day, hour = slot.periods[1:]
-        cleared = {
-            None: PERIODS,
-            "month": [month, day, hour] + [week] * (slot == SLOTS[-1]),
-            "week": [week, day, hour],
-            "day": [day, hour],
-            "hour": [hour],
-        }
-        for budget, credited in list(self.credits):
-            if is_within(budget, top) and credited in cleared[per]:
-                del self.credits[budget, credited]
+        self.credits = [
+            (budget, credited, amount)
+            for budget, credited, amount in self.credits
+            if not (is_within(budget, top) and period in credited.periods)
+        ]
 
     @rule(
         path=paths,
@@ -218,8 +246,21 @@ class Machine(RuleBasedStateMachine):
         assert self.books.read(self.root, accounts) == [self.balance(*each) for each in accounts]
         assert rows(self.books, self.root, depth=None) == summed(self.booked, EVERY_FIELD)
         assert sorted(self.books.holds(self.root, self.root)) == sorted(
-            OpenHold("m", "s", hold.amounts[self.root]) for hold in self.open.values()
+            OpenHold(*(("m", "s") if hold.estimate else ("", "")), hold.amounts[self.root])
+            for hold in self.open.values()
         )
+
+    @rule(path=paths)
+    def read_the_journal(self, path):
+        """It has all that counts in the budget, but for what `forget` has taken out."""
+        if self.books.store.identity.startswith("redis"):
+            return
+        budget = self.root + path
+        self.books.write(Write(self.root, None))  # This lapses what is overdue.
+        found = [(entry.id, entry.tallies[budget]) for entry in self.books.journal(budget)]
+        listed = [each for each in self.booked if each.budget == budget and each.is_listed]
+        listed.sort(key=lambda each: (each.slot.hour, each.call))
+        assert found == [(id_of(each.call, budget), each.tally) for each in listed]
 
 
 def summed(booked, by):

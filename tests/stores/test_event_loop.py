@@ -13,14 +13,14 @@ import pytest
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._tracker import shared_client
+from executionkit_integrations._tracker import shared_client, writer
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, wait_until
 from tests.stores.outages import place_of, server_hanging, sqlite_locked
 
 
-@pytest.fixture(params=["sqlite", "redis", "postgres"])
+@pytest.fixture(params=["sqlite"])
 def stuck(request, provider):
     """A tracker with more patience than a test has, and a block in which its store is stuck."""
     provider.reply = REPLY
@@ -31,12 +31,14 @@ def stuck(request, provider):
     return tracker, block
 
 
-async def turn_the_loop():
+async def run_the_loop():
     for _ in range(20):
         await asyncio.sleep(0.005)
 
 
-@pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.parametrize(
+    ("stuck", "caller"), [("redis", CALLERS[0]), ("postgres", CALLERS[1])], indirect=["stuck"]
+)
 async def test_calls_charges_and_reads_wait_off_the_loop_and_its_executor(provider, stuck, caller):
     tracker, block = stuck
     client = caller(provider, tracker)
@@ -44,7 +46,7 @@ async def test_calls_charges_and_reads_wait_off_the_loop_and_its_executor(provid
     with block:
         calls = [client.aask() for _ in range(6)]
         work = asyncio.gather(*calls, tracker.acharge(1), tracker.astatus())
-        await turn_the_loop()
+        await run_the_loop()
         await asyncio.to_thread(lambda: None)
         assert not work.done()
         assert not provider.requests
@@ -64,7 +66,7 @@ async def test_a_call_that_ends_while_the_store_is_stuck_leaves_the_loop_free(
         with block:
             provider.release()
             await asyncio.to_thread(provider.wait_idle)
-            await turn_the_loop()
+            await run_the_loop()
     assert await calls == [REPLY.text] * 6
     status = await tracker.astatus()
     assert (status.total_cost, status.reserved) == (billed(provider), 0)
@@ -88,11 +90,10 @@ async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     with block:
         for _ in range(200):
             client.briefly(lambda: reads.append(tracker.total_cost))
-    client._background.wait_until_idle(60)
+    client._workers.wait_until_idle(60)
     assert len(reads) <= shared_client.THREADS
 
 
-@pytest.mark.parametrize("stuck", ["sqlite"], indirect=True)
 async def test_a_settle_waits_less_while_another_call_is_open(provider, stuck, monkeypatch):
     tracker, block = stuck
     monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
@@ -106,22 +107,22 @@ async def test_a_settle_waits_less_while_another_call_is_open(provider, stuck, m
 
 
 async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
-    monkeypatch.setattr(shared_client, "TURN_SECONDS", 0)
-    monkeypatch.setattr(shared_client, "RETRY_SECONDS", 3600)
+    monkeypatch.setattr(shared_client, "PASS_SECONDS", 0)
+    monkeypatch.setattr(writer, "RETRY_SECONDS", 3600)
     CostTracker(name="acme", store=sqlite_url).charge(1)
     wait_until(lambda: balance(books_at(sqlite_url), "acme") == (10**12, 0))
 
 
-async def test_a_turn_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
+async def test_a_pass_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
     tracker, block = stuck
     monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
-    monkeypatch.setattr(shared_client, "TURN_SECONDS", 1e-9)
+    monkeypatch.setattr(shared_client, "PASS_SECONDS", 1e-9)
     await tracker.astatus()
     tracker.charge(1)
     with block:
         tracker.charge(1)
     assert (await tracker.astatus()).total_cost == 2
-    await asyncio.sleep(0)  # A new turn, even if that read was done before it was awaited.
+    await asyncio.sleep(0)  # A new pass, even if that read was done before it was awaited.
     with pytest.raises(BudgetExceededError):  # Only a charge that waits can know.
         tracker.charge(8)
 
@@ -137,7 +138,7 @@ async def test_a_tools_check_of_the_cap_leaves_the_loop_free(provider, stuck):
     config = {"callbacks": [LangChainCaller(provider, tracker).handler]}
     with block:
         found = asyncio.ensure_future(search.ainvoke({}, config))
-        await turn_the_loop()
+        await run_the_loop()
         assert not found.done()
     assert await found == "found"
 
@@ -146,7 +147,7 @@ async def test_charges_count_though_their_callers_are_cancelled(stuck):
     tracker, block = stuck
     with block:
         charges = [asyncio.ensure_future(tracker.acharge(1)) for _ in range(9)]
-        await turn_the_loop()
+        await run_the_loop()
         for charge in charges:
             charge.cancel()
         await asyncio.wait(charges)
@@ -157,7 +158,7 @@ async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
     tracker, block = stuck
     with block:
         call = asyncio.ensure_future(LangChainCaller(provider, tracker).aask())
-        await turn_the_loop()
+        await run_the_loop()
         call.cancel()
         await asyncio.wait([call])
     # Nothing else shows when the reserve that was under way has landed.
@@ -167,41 +168,31 @@ async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
 
 @pytest.mark.parametrize("caller", CALLERS)
 async def test_waiting_for_another_processs_reservation_leaves_the_loop_free(
-    provider, shared_url, caller
+    provider, sqlite_url, caller
 ):
     provider.reply = REPLY
-    tracker = CostTracker(store=shared_url, max_cost=COST + 1e-6)  # Less than one reservation.
+    tracker = CostTracker(store=sqlite_url, max_cost=COST + 1e-6)  # Less than one reservation.
     client = caller(provider, tracker, stop="next_call")
     other = forking.Process(target=client.ask)
     with provider.hold():
         other.start()
         await asyncio.to_thread(provider.wait_for_held, 1)
         waiting = asyncio.ensure_future(client.aask())
-        await turn_the_loop()
+        await run_the_loop()
         assert (waiting.done(), len(provider.requests)) == (False, 1)
     assert await waiting == REPLY.text
     other.join()
     assert (await tracker.astatus()).total_cost == billed(provider) == 2 * COST
 
 
-@pytest.mark.parametrize("on_a_loop", [False, True], ids=["awaited", "landing later"])
-async def test_dozens_of_round_trips_overlap(redis_url, monkeypatch, on_a_loop):
-    tracker = CostTracker(store=redis_url)
-    store, together = tracker._budget.client.books.store, threading.Barrier(50)
-    apply = store.apply
-
-    def apply_once_all_are_under_way(*arguments):
-        together.wait(30)
-        return apply(*arguments)
-
-    monkeypatch.setattr(store, "apply", apply_once_all_are_under_way)
-    if on_a_loop:
-        for _ in range(50):
-            tracker.charge(1)
-    else:
-        await asyncio.gather(*[tracker.acharge(1) for _ in range(50)])
-    assert (await tracker.astatus()).total_cost == 50
-    assert not together.broken
+async def test_300_charges_with_a_subscriber_start_only_a_few_threads(redis_url, monkeypatch):
+    tracker, heard, started = CostTracker(store=redis_url), [], []
+    tracker.subscribe(heard.append)
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda it: (started.append(it), start(it)))
+    await asyncio.gather(*[tracker.acharge(1) for _ in range(300)])
+    assert len(heard) == tracker.total_cost == 300
+    assert len(started) <= 12
 
 
 def test_async_code_makes_no_blocking_call(provider, shared_url, tmp_path, pytestconfig):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from executionkit_integrations.stores import _memory
-from tests.stores.books import ALIVE, NOW, balance, books_at, hold_for, rows, settle
+from tests.stores.books import NOW, balance, books_at, reserve, rows, settle
 
 
 def breaking_in(line_number, intruder, work):
@@ -30,10 +30,10 @@ def breaking_in(line_number, intruder, work):
 
 
 def with_two_open_calls():
-    books, holds = books_at(None), [hold_for(call, "a/b", 10) for call in "xy"]
-    for hold in holds:
-        books.reserve(hold, [], ALIVE)
-    return books, *holds
+    books = books_at(None)
+    for call in "xy":
+        reserve(books, call, "a/b", 10)
+    return books
 
 
 def assert_totals(books, spent, reserved):
@@ -43,11 +43,11 @@ def assert_totals(books, spent, reserved):
 
 
 def settle_inside_a_settle(line_number):
-    books, first, second = with_two_open_calls()
+    books = with_two_open_calls()
     reached = breaking_in(
         line_number,
-        lambda: settle(books, "y", "a/b", 4, hold=second),
-        lambda: settle(books, "x", "a/b", 3, hold=first),
+        lambda: settle(books, "y", "a/b", 4),
+        lambda: settle(books, "x", "a/b", 3),
     )
     if reached:
         assert_totals(books, 7, 0)
@@ -58,14 +58,12 @@ def interrupt_and_send_again(line_number):
     def interrupt():
         raise KeyboardInterrupt
 
-    books, first, _ = with_two_open_calls()
+    books = with_two_open_calls()
     try:
-        reached = breaking_in(
-            line_number, interrupt, lambda: settle(books, "x", "a/b", 3, hold=first)
-        )
+        reached = breaking_in(line_number, interrupt, lambda: settle(books, "x", "a/b", 3))
     except KeyboardInterrupt:
         reached = True
-    settle(books, "x", "a/b", 3, hold=first)
+    settle(books, "x", "a/b", 3)
     assert_totals(books, 3, 10)
     return reached
 

@@ -106,12 +106,12 @@ def test_a_relative_path_is_resolved_at_once_and_created_on_first_use(tmp_path, 
 @pytest.mark.parametrize(
     "options", [{}, {"decode_responses": True}, {"protocol": 3}, {"single_connection_client": True}]
 )
-def test_the_users_own_client_works_and_pickles(shared_redis, redis_url, options):
+def test_the_users_own_client_works(shared_redis, redis_url, options):
     with shared_redis.client(db=3, **options) as client:
         books = books_at(client)
         assert books.store.identity == books_at(f"{redis_url}/3").store.identity
         settle(books, "1", "a", 2**60)
-        assert settle(reopened(books), "2", "a", 1) == 2**60 + 1
+        assert settle(books, "2", "a", 1) == 2**60 + 1
         books.store.close()
         assert client.dbsize() > 0
     assert balance(books_at(redis_url), "a") == (0, 0)

@@ -107,6 +107,7 @@ def test_what_is_owed_counts_against_the_very_next_call(provider, outage):
 
 
 async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server, monkeypatch):
+    monkeypatch.setattr(shared_client, "THREADS", 8)
     tracker = CostTracker(store=server.url, store_timeout=0.05)
     read, reads, all_queued = tracker.status, [], threading.Event()
 
@@ -123,12 +124,30 @@ async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server,
     assert len(reads) <= shared_client.THREADS
 
 
+def test_past_a_bound_of_unwritten_costs_calls_and_charges_are_refused(
+    provider, tmp_path, sqlite_url, monkeypatch
+):
+    monkeypatch.setattr(shared_client, "MOST_OWED", 4)
+    provider.reply = REPLY
+    tracker = CostTracker(store=sqlite_url, store_timeout=0.1, on_store_error="allow")
+    client = LangChainCaller(provider, tracker)
+    eventually(tracker.status)
+    with sqlite_locked(tmp_path / "spend.db"):
+        tracker.charge(1)
+        assert [client.ask() for _ in range(3)] == [REPLY.text] * 3
+        for refused in (client.ask, client.ask, lambda: tracker.charge(1)):
+            with pytest.raises(StoreUnavailableError, match="4 costs are waiting"):
+                refused()
+        assert len(tracker._budget.client._writer.owed) == 4
+    assert eventually(tracker.status).total_cost == 1 + billed(provider) == 1.3
+
+
 def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
     tracker = CostTracker(store=sqlite_url, store_timeout=3600)
     tracker.charge(1)
 
     def interrupt():
-        wait_until(lambda: tracker._budget.client._writing_threads)
+        wait_until(lambda: tracker._budget.client._writer.owed)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     def time_limit(*_):
@@ -147,7 +166,7 @@ def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
 
 def test_a_refused_tree_does_not_hold_up_the_others(provider, shared_redis, redis_url):
     provider.reply = REPLY
-    shared_redis.command("SET", "executionkit:{newer}:format", "2")
+    shared_redis.command("SET", "executionkit:{newer}:format", "3")
     newer, fine = (
         CostTracker(name=name, store=redis_url, max_cost=COST, on_store_error="allow")
         for name in ("newer", "fine")

@@ -58,3 +58,24 @@ def test_no_prompt_or_reply_reaches_the_store(provider, sqlite_url, tmp_path, ca
     assert b"gpt-4o" in stored
     assert b"secret" not in stored
     assert REPLY.text.encode() not in stored
+
+
+@pytest.mark.parametrize("own_cost", [0, 2.5, 9])
+def test_the_dearest_users_are_the_first_rows_of_the_whole_report(store_url, own_cost):
+    company = CostTracker(name="acme", store=store_url, per="month")
+    for name, cost in [("ann", 3), ("bob", 1), ("cy", 3), ("di", 2)]:
+        company.child(name).charge(cost)
+    if own_cost:
+        company.charge(own_cost)
+
+    def check(depth):
+        whole = company.report("budget", depth=depth).to_dicts()
+        *dearest, rest = company.report("budget", depth=depth, top=3).to_dicts()
+        assert dearest == whole[:3]
+        assert rest["budget"] == f"({len(whole) - 3} more)"
+        assert rest["cost"] == sum(row["cost"] for row in whole[3:])
+
+    check(depth=None)
+    company.child("bob").child("diary").charge(5)
+    check(depth=None)
+    check(depth=1)

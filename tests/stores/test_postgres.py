@@ -3,6 +3,7 @@
 import logging
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,14 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from executionkit_integrations import CostTracker, StoreUnavailableError
+from executionkit_integrations.stores._sql.database import Statement
 from tests.postgres_server import ROLE, ROLE_PASSWORD
 from tests.redis_server import free_ports
-from tests.stores.books import NOW, balance, books_at, hold_for, reserve, rows, settle
-from tests.stores.calls import CALLERS, COST, REPLY
+from tests.stores.books import NOW, balance, books_at, reserve, rows, settle
+from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller
 from tests.stores.helpers import eventually, in_processes, texts_of, wait_until
 from tests.stores.postgres_proxy import PostgresProxy
 
-pytest.importorskip("psycopg")
+psycopg = pytest.importorskip("psycopg")
 
 OUR_OBJECTS = """SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace
     UNION SELECT proname FROM pg_proc WHERE pronamespace = 'public'::regnamespace ORDER BY 1"""
@@ -103,9 +105,9 @@ def test_a_foreign_table_under_our_name_is_refused_untouched(postgres_url, run_s
 def test_a_newer_format_is_refused_untouched(postgres_url, run_sql):
     books = books_at(postgres_url)
     settle(books, "1", "a", 1)
-    run_sql("UPDATE executionkit_format SET budget_format = 2")
+    run_sql("UPDATE executionkit_format SET budget_format = 3")
     for use in (lambda: settle(books, "2", "a", 1), lambda: balance(books, "a")):
-        with pytest.raises(StoreUnavailableError, match="format 2 is newer"):
+        with pytest.raises(StoreUnavailableError, match="format 3 is newer"):
             use()
     assert run_sql("SELECT max(cost_low) FROM executionkit_totals") == [(1,)]
 
@@ -113,8 +115,8 @@ def test_a_newer_format_is_refused_untouched(postgres_url, run_sql):
 def test_a_release_adds_its_own_function_beside_the_tables(postgres_url, run_sql):
     books = books_at(postgres_url)
     settle(books, "1", "a", 1)
-    [(function,)] = run_sql("SELECT proname FROM pg_proc WHERE proname ~ '^executionkit_apply'")
-    run_sql(f"ALTER FUNCTION {function} RENAME TO executionkit_apply_earlier")
+    [(function,)] = run_sql("SELECT proname FROM pg_proc WHERE proname ~ '^executionkit_write'")
+    run_sql(f"ALTER FUNCTION {function} RENAME TO executionkit_write_earlier")
     assert balance(books_at(postgres_url, access="read"), "a") == (1, 0)
     assert settle(books, "2", "a", 1) == 2
 
@@ -172,6 +174,7 @@ def test_a_call_is_two_round_trips_with_no_transaction_left_open(provider, proxy
     provider.reply = REPLY
     company = CostTracker(name="acme", store=proxy.url, max_cost=10, store_timeout=30)
     caller(provider, company).ask()
+    company.status()  # The hour's first cost is followed by a search for what has expired.
     proxy.statuses.clear()
     caller(provider, company.child("new user", max_cost=1, per="day")).ask()
     assert proxy.statuses == ["I", "I"]
@@ -200,7 +203,7 @@ def test_a_write_whose_reply_is_lost_is_sent_again_and_counts_once(proxy):
     settle(books, "first", "a", 0)
     writes = [
         lambda: reserve(books, "call", "a", 9),
-        lambda: settle(books, "call", "a", 4, hold=hold_for("call", "a", 9)),
+        lambda: settle(books, "call", "a", 4),
         lambda: books.credit("a", "a", NOW, 2, None),
     ]
     for write in writes:
@@ -211,13 +214,64 @@ def test_a_write_whose_reply_is_lost_is_sent_again_and_counts_once(proxy):
     assert (found.spent, found.reserved, found.credits) == (4, 0, 2)
 
 
-def test_a_connection_that_went_silent_fails_one_write_at_most(proxy):
-    books = books_at(proxy.url, timeout=0.5)
-    eventually(lambda: settle(books, "1", "a", 1))
+def test_a_call_goes_on_after_its_idle_connection_was_dropped_in_silence(provider, proxy):
+    provider.reply = REPLY
+    tracker = CostTracker(store=proxy.url, max_cost=1, store_timeout=1.5)
+    eventually(tracker.status)
+    tracker.charge(0)
+    tracker.status()
     proxy.forget_connections()
-    with pytest.raises(StoreUnavailableError, match=r"did not answer in 0\.5 s"):
-        settle(books, "2", "a", 1)
-    assert eventually(lambda: settle(books, "2", "a", 1)) == 2
+    assert LangChainCaller(provider, tracker).ask() == REPLY.text
+    assert (tracker.total_cost, tracker.reserved) == (COST, 0)
+
+
+def test_a_first_host_that_is_silent_is_passed_over(provider, postgres_url):
+    provider.reply = REPLY
+    CostTracker(store=postgres_url).charge(0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = postgres_url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},")
+        tracker = CostTracker(store=url, max_cost=1, store_timeout=1.5)
+        assert LangChainCaller(provider, tracker).ask() == REPLY.text
+        assert tracker.total_cost == COST
+
+
+def test_calls_do_not_wait_for_slow_reports(provider, postgres_url):
+    provider.reply = REPLY
+    tracker = CostTracker(store=postgres_url, max_cost=1, store_timeout=30)
+    tracker.charge(0)
+    database = tracker._budget.client.books.store._database
+    slow = Statement("SELECT pg_advisory_xact_lock_shared(1)", {})
+    with ThreadPoolExecutor(4) as pool, psycopg.connect(postgres_url) as blocker:
+        blocker.execute("SELECT pg_advisory_lock(1)")
+        reports = [pool.submit(database.query, slow, is_listing=True) for _ in range(4)]
+        wait_until(
+            lambda: blocker.execute("SELECT 1 FROM pg_locks WHERE NOT granted").rowcount == 2
+        )
+        assert LangChainCaller(provider, tracker).ask() == REPLY.text
+        assert tracker.total_cost == COST
+        assert not any(report.done() for report in reports)
+
+
+@pytest.mark.parametrize("teardown", ["TRUNCATE {} RESTART IDENTITY", "DROP TABLE {}"])
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_tables_that_are_emptied_or_dropped_are_a_fresh_store(
+    postgres_url, run_sql, teardown, reads_first
+):
+    tracker = CostTracker(store=postgres_url)
+    tracker.charge(5)
+    tracker.status()
+    tables = run_sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    run_sql(teardown.format(", ".join(name for (name,) in tables)))
+    if reads_first:
+        assert (tracker.total_cost, list(tracker.calls())) == (0, [])
+    tracker.charge(1)
+    assert [call.cost for call in tracker.calls()] == [tracker.total_cost] == [1]
+
+
+def test_under_gevent_a_wait_for_the_server_lets_other_greenlets_run(postgres_url, pytestconfig):
+    command = [sys.executable, "-m", "tests.stores.green_postgres", postgres_url]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)
+    assert CostTracker(store=postgres_url).total_cost == 3
 
 
 def test_a_restart_fails_no_write(postgres_server):
@@ -297,6 +351,7 @@ def test_the_server_gives_up_a_write_that_waits_for_a_lock(
 def test_a_forked_child_leaves_the_parents_connection_alone(proxy):
     tracker = CostTracker(store=proxy.url, store_timeout=30)
     tracker.charge(1)
+    tracker.status()
     in_processes(2, lambda _: (tracker.charge(1), tracker.close()))
     proxy.statuses.clear()
     tracker.charge(1)

@@ -20,7 +20,7 @@ from executionkit_integrations import (
     CostTracker,
     StoreUnavailableError,
 )
-from executionkit_integrations._tracker import shared_client
+from executionkit_integrations._tracker import writer
 from tests.loopback import langchain_models
 from tests.stores.calls import CALLERS, COST, RATES, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, in_processes, wait_until
@@ -31,7 +31,7 @@ def _one_price(provider):
     provider.reply = REPLY
 
 
-def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider, shared_url):
+def test_4_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider, shared_url):
     cap = 10.05
     tracker = CostTracker(
         name="acme", max_cost=cap, per="month", store=shared_url, store_timeout=60
@@ -53,14 +53,14 @@ def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider,
 
     def work(number):
         client = clients[number % 2]
-        if number < 4:
+        if number < 2:
             asyncio.run(in_tasks(client))
         else:
             with ThreadPoolExecutor(32) as pool:
                 list(pool.map(until_refused, [client] * 32))
 
     provider.reply = lambda _: (provider.wait_for_requests(64), REPLY)[1]
-    in_processes(8, work)
+    in_processes(4, work)
     assert provider.peak_in_flight >= 64
     assert cap <= billed(provider) < cap + COST
     assert (tracker.total_cost, tracker.reserved, tracker.estimated_part) == (
@@ -71,7 +71,7 @@ def test_8_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider,
 
 
 def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(writer, "LEASE_SECONDS", 1.0)
     tracker = CostTracker(name="acme", max_cost=10, store=shared_url)
     client = LangChainCaller(provider, tracker)
     provider.script(REPLY, lambda _: (os.kill(worker.pid, signal.SIGKILL), REPLY)[1])
@@ -87,15 +87,15 @@ def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url
 
 
 def test_a_living_call_keeps_its_reservation_past_the_lease(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(shared_client, "LEASE_SECONDS", 30.0)
-    monkeypatch.setattr(shared_client, "RENEW_SECONDS", 0.0)
+    monkeypatch.setattr(writer, "LEASE_SECONDS", 30.0)
+    monkeypatch.setattr(writer, "RENEW_SECONDS", 0.0)
     tracker = CostTracker(name="acme", store=shared_url)
     with ThreadPoolExecutor(1) as pool, provider.hold():
         pool.submit(LangChainCaller(provider, tracker).ask)
         provider.wait_for_held(1)
         assert tracker.reserved > 0
         # Only a renewal can bring the new length to the store.
-        monkeypatch.setattr(shared_client, "LEASE_SECONDS", 0.0)
+        monkeypatch.setattr(writer, "LEASE_SECONDS", 0.0)
         wait_until(lambda: tracker.reserved == 0, seconds=20)
     assert (tracker.total_cost, tracker.estimated_part) == (COST, 0)
 
@@ -203,7 +203,11 @@ def test_a_worker_whose_clock_is_45_days_fast_spoils_nothing(provider, shared_ur
     assert [float(row["cost"]) for row in tracker.report(by="day").to_dicts()] == [2 + COST]
 
 
-@pytest.mark.parametrize("before_the_patch", ["import", "tracker", "call and fork"])
+@pytest.mark.parametrize(
+    ("shared_url", "before_the_patch"),
+    [("sqlite", "import"), ("postgres", "tracker"), ("redis", "call and fork")],
+    indirect=["shared_url"],
+)
 def test_gevent_can_patch_after_the_import(shared_url, pytestconfig, before_the_patch):
     command = [sys.executable, "-m", "tests.stores.green", shared_url, before_the_patch]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)

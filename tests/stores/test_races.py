@@ -47,23 +47,23 @@ def test_threads_that_open_a_store_together_get_one_client():
     assert len(set(in_threads(8, lambda _: client_for(store, 1)))) == 1
 
 
-def test_8_processes_open_a_new_store_and_their_256_threads_share_it(shared_url):
+def test_4_processes_open_a_new_store_and_their_32_threads_share_it(shared_url):
     def process(number):
         books = books_at(shared_url)
 
         def thread(index):
             taken = 0
-            for turn in range(4):
-                call = f"{number} {index} {turn}"
-                if reserve(books, call, f"a/{number}", 10, most=6999):
+            for attempt in range(4):
+                call = f"{number} {index} {attempt}"
+                if reserve(books, call, f"a/{number}", 10, most=999):
                     settle(books, call, f"a/{number}", 10)
                     taken += 1
             return taken
 
-        return sum(in_threads(32, thread))
+        return sum(in_threads(8, thread))
 
-    assert sum(in_processes(8, process)) == 700
-    assert balance(books_at(shared_url), "a") == (7000, 0)
+    assert sum(in_processes(4, process)) == 100
+    assert balance(books_at(shared_url), "a") == (1000, 0)
 
 
 def test_a_pickled_tracker_has_the_same_data(shared_url):

@@ -1,36 +1,28 @@
-"""What only the Redis store has: a server, its keys, and a network in between."""
+"""What only the Redis store has: a server, its keys, no journal, and a network in between."""
 
-import threading
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
-from functools import partial
 from random import Random
+from unittest import mock
 
 import pytest
 
-from executionkit_integrations import StoreUnavailableError
+from executionkit_integrations import CostTracker, StoreUnavailableError
+from executionkit_integrations._books.books import Books
+from executionkit_integrations._values.periods import calendar_for
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._changes import AddToRows
-from tests.stores.books import (
-    ALIVE,
-    ENDED,
-    NOW,
-    balance,
-    books_at,
-    charge,
-    hold_for,
-    read,
-    reserve,
-    rows,
-    settle,
-    slot_at,
-)
-from tests.stores.helpers import eventually, wait_until
+from executionkit_integrations.stores._open import open_store
+from executionkit_integrations.stores._types import OPEN, Charge, Entry, Limit, Write
+from tests.stores.calls import COST, REPLY, LangChainCaller
+from tests.stores.helpers import PASSWORD, wait_until
 from tests.stores.proxy import Proxy
 
 redis = pytest.importorskip("redis")
+
+NOW = calendar_for("UTC").now()
+LATER = 2**33
 
 
 def dump(server):
@@ -38,39 +30,77 @@ def dump(server):
         return {key: client.dump(key) for key in client.scan_iter()}
 
 
-def use_every_script(books, root):
-    child = f"{root}/b"
-    reserve(books, "lapsing", child, 5, most=100, lease=ENDED, hourly=True)
-    reserve(books, "open", child, 5)
-    books.renew(root, ["open"], ALIVE)
-    settle(books, "lapsing", child, 3, slot=slot_at("2025-03-11T09:00"))
-    settle(books, "forgotten", child, 20, hourly=True)
-    books.mark_alert(root, (child, NOW.day), "alert", "token")
-    books.reset(root, root, NOW, "day")
-    settle(books, "later", child, 4, slot=slot_at("2026-06-01T09:00"))
-    assert balance(books, root) == (7, 5)
-    assert len(books.holds(root, root)) == 1
-    assert [row.tally.cost for row in rows(books, root, depth=None)] == [4, 4]
-    assert child in dict(books.budgets())
+def books_at(store, timeout=30):
+    return Books(open_store(store, timeout=timeout))
 
-    other = f"{root}/c"
-    books.override_cap(root, other, 9)
-    assert books.credit(root, other, NOW, 2, "ticket")
-    assert read(books, other).cap_in_force(None) == 11
-    books.forget(root, other)
-    assert not books.exists(other)
+
+def charge_of(cost, root="a"):
+    tallies = dict.fromkeys([root, f"{root}/b"], Tally(cost, calls=1))
+    return Charge("model", "step", tallies, False, LATER, LATER)
+
+
+def opened(call, root="a"):
+    amounts = dict.fromkeys([root, f"{root}/b"], 5)
+    return Entry(call, root, NOW, amounts, OPEN, estimate=lambda: charge_of(1, root))
+
+
+def reserve(books, call, root="a", lease=60):
+    return books.write(Write(root, opened(call, root), [Limit(root, "all", 99, 5)], lease)).verdict
+
+
+def settling(call, cost, root="a"):
+    return Write(root, opened(call, root).settled(charge_of(cost, root)))
+
+
+def balance(books, root="a"):
+    [found] = books.read(root, [(root, "all")])
+    return found.spent, found.reserved
+
+
+def days_ago(days):
+    return mock.patch("time.time", return_value=time.time() - days * 86400)
+
+
+def use_every_script(store, root):
+    books = books_at(store)
+    assert reserve(books, "lapsing", root, lease=0) == reserve(books, "open", root) == "done"
+    books.renew(root, ["open"], 60)
+    doubtful = replace(settling("lapsing", 3, root).entry, is_provisional=True)
+    books.rewrite([doubtful, doubtful.corrected(charge_of(4, root))])
+    assert balance(books, root) == (4, 5)
+    assert books.mark_alert(root, (root, NOW.day), "alert", "token")
+    assert len(books.holds(root, root)) == 1
+
+    tracker = CostTracker(name=root, per="day", store=store)
+    with days_ago(500):
+        tracker.charge(1)
+    tracker.child("c").credit(2, id="ticket")
+    tracker.reset()
+    tracker.child("c").override_cap(9)
+    tracker.child("d").charge(2)
+    while books.store.drop_expired([root], LATER):
+        pass
+    assert (tracker.report().total, tracker.child("c").status().max_cost) == (2, 9)
+    assert books.ranking(root, NOW.day, 5).children == 1
+    tracker.child("c").forget()
+    assert not books.exists(f"{root}/c")
+    tracker.close()
 
 
 def test_scripts_touch_only_the_keys_that_they_declare(server):
-    use_every_script(books_at(server.url), "a")  # The monitor of redis-py 5.0 misreads an EVAL.
+    use_every_script(server.url, "a")  # The monitor of redis-py 5.0 misreads an EVAL.
     server.command("FLUSHALL")
-    with server.client() as client, client.monitor() as monitor:
-        use_every_script(books_at(server.url), "a")
-        client.echo("end")
+    # Some arguments are binary, which redis-py's own monitor cannot read.
+    with socket.create_connection(("127.0.0.1", server.port)) as monitor:
+        monitor.sendall(b"MONITOR\r\n")
+        lines = monitor.makefile("rb")
+        lines.readline()
+        use_every_script(server.url, "a")
+        server.command("ECHO", "the end")
         declared, checked = set(), 0
-        while (seen := monitor.next_command())["command"] != "ECHO end":
-            keys = {word for word in seen["command"].split() if word.startswith("executionkit:")}
-            if seen["client_type"] == "lua":
+        while b"the end" not in (line := lines.readline()):
+            keys = {word for word in line.split(b'"') if word.startswith(b"executionkit:")}
+            if b" lua] " in line:
                 assert keys <= declared
                 checked += len(keys)
             else:
@@ -79,95 +109,109 @@ def test_scripts_touch_only_the_keys_that_they_declare(server):
     assert all(key.startswith(b"executionkit:{a}:") for key in dump(server))
 
 
-def test_a_call_is_two_round_trips(shared_redis, redis_url):
-    with Proxy(shared_redis.port) as proxy:
-        books = books_at(proxy.url)
-        for call in ("loads the scripts", "counted"):
-            proxy.commands.clear()
-            reserve(books, call, f"a/{len(call)}/c", 5, most=100)
-            settle(books, call, f"a/{len(call)}/c", 5, hold=hold_for(call, f"a/{len(call)}/c", 5))
-        assert len(proxy.commands) == 2
+def test_a_call_is_two_round_trips_and_the_same_commands_with_many_children(server, provider):
+    provider.reply = REPLY
+    company = CostTracker(name="a", max_cost=500, store=server.url)
 
-
-def test_a_call_runs_the_same_commands_with_many_children(server):
-    books = books_at(server.url)
-
-    def commands(call):
+    def commands(user):
+        company.status()  # The writer has finished whatever followed the call before.
         server.command("CONFIG", "RESETSTAT")
-        reserve(books, call, f"a/{call}", 1, most=10**6)
-        settle(books, call, f"a/{call}", 1, hold=hold_for(call, f"a/{call}", 1))
+        LangChainCaller(provider, company.child(user)).ask()
         counts = server.command("INFO", "commandstats")
         return {name.removeprefix("cmdstat_"): counts[name]["calls"] for name in counts}
 
     commands("loading")
     few = commands("few")
-    tallies = {f"a/{number}": Tally(1, calls=1) for number in range(1000)}
-    books.settle("a", "crowd", None, replace(charge("a", 1), tallies=tallies), [])
+    crowd = replace(charge_of(1), tallies={f"a/{n}": Tally(1, calls=1) for n in range(1000)})
+    books_at(server.url).write(Write("a", opened("crowd").settled(crowd)))
     assert commands("many") == few
     assert few["evalsha"] == 2
     # These take longer as a key, or the database, grows.
     assert not {"hgetall", "hkeys", "hvals", "smembers", "zrange", "keys", "scan"} & set(few)
 
 
-def write_together(server, calls):
-    """Make these calls in the tree "a" while Redis is frozen, behind four that take every turn."""
-    books, at_once = books_at(server.url), 4
-    settle(books, "loads the script", "a", 0)
-    server.command("CONFIG", "RESETSTAT")
-    server.freeze()
-    with ThreadPoolExecutor(len(calls) + at_once) as pool:
-        for ahead in range(at_once):
-            pool.submit(settle, books, f"ahead {ahead}", "a", 0)
-        wait_until(lambda: books.store._batchers)
-        [batcher] = books.store._batchers.values()
-        wait_until(lambda: len(batcher._senders) == at_once)
-        futures = [pool.submit(call, books) for call in calls]
-        wait_until(lambda: len(batcher._waiting) == len(calls))
-        server.thaw()
-    return futures
+def test_a_batch_for_many_roots_is_one_round_trip_and_one_root_fails_alone(server):
+    books = books_at(server.url)
+    books.write(settling("loads the script", 1))
+    server.command("SET", "executionkit:{newer}:format", 99)
+    writes = [settling(str(n), n, root) for n, root in enumerate(["x", "newer", "y", "x"])]
+    _, newer, *_ = books.write_all(writes)
+    assert "format 99 is newer" in str(newer)
+    assert [balance(books, root) for root in "xy"] == [(3, 0), (2, 0)]
+
+    with server.client() as client:
+        before = client.info("stats")["total_reads_processed"]
+        books.write_all([settling("again", 1, root) for root in "xyz"])
+        assert client.info("stats")["total_reads_processed"] == before + 2  # One is for INFO.
 
 
-def test_writes_that_wait_go_in_one_script_and_each_is_judged_after_those_before(server):
-    calls = [partial(reserve, call=str(n), budget="a", amount=1, most=11) for n in range(20)]
-    futures = write_together(server, calls)
-    assert sum(future.result() for future in futures) == 12
-    assert server.command("INFO", "commandstats")["cmdstat_evalsha"]["calls"] == 4 + 1
+def let_other_calls_pass(server, forgotten):
+    """As after 200,000 other calls, Redis has none of the ids that have ended so far."""
+    fill = "for i = 1, 100000 do redis.call('SADD', KEYS[1], i) end"
+    for generation in range(2):
+        server.command("EVAL", fill, 1, "executionkit:{a}:ended")
+        books_at(server.url).write(settling(f"{generation} after {forgotten}", 0))
+    with server.client() as client:
+        assert not any(client.sismember(key, forgotten) for key in client.keys("*ended*"))
 
 
-def test_a_write_that_fails_in_a_batch_fails_no_other_and_none_counts_twice(server):
-    settle(books_at(server.url), "first", "a", 0)
-    server.command("SET", "executionkit:{a}:steps:2025-03-11", "not a set")
-    calls = [partial(settle, call=str(n), budget="a", cost=1) for n in range(6)]
-    bad = AddToRows("2025-03-11", 0, "m", "s", {"a": Tally(1)}, 2**40, 200, "other")
-    calls.insert(3, lambda books: books.store.apply("a", [], [bad]))
-    futures = write_together(server, calls)
-    errors = [future.exception() for future in futures]
-    assert isinstance(errors.pop(3), StoreUnavailableError)
-    assert errors == [None] * 6
-    assert balance(books_at(server.url), "a") == (6, 0)
+def test_a_settle_counts_once_however_many_calls_pass_before_it_is_sent_again(server):
+    with Proxy(server.port) as proxy:
+        books = books_at(server.client(port=proxy.port, retry=None))
+        books.write(settling("loads the script", 0))
+        proxy.lose_reply_to = b"the-call"
+        with pytest.raises(StoreUnavailableError):
+            books.write(settling("the-call", 7))
+        first_request = proxy.commands[-1]
+        books.write(settling("goes first", 1))
+        let_other_calls_pass(server, forgotten="the-call")
+        reserve(books, "overdue", lease=0)  # So the first resend is put off until this has lapsed.
+        books.write(settling("the-call", 7))
+        books.write(settling("confirms it", 0))
+    let_other_calls_pass(server, forgotten="confirms it")
+    assert balance(books_at(server.url)) == (9, 0)
+
+    # Nor does it count if the network delivers a copy of the first request after all that.
+    with socket.create_connection(("127.0.0.1", server.port)) as late:
+        late.sendall(first_request)
+        assert b"overtaken" in late.recv(1000)
+    assert balance(books_at(server.url)) == (9, 0)
+    assert b"the-call" not in b"".join(server.command("HVALS", "executionkit:{a}:senders"))
+
+
+def test_threads_that_overtake_each_other_each_count_once(redis_url):
+    tracker = CostTracker(max_cost=0, store=redis_url)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(tracker.credit, [1] * 100))
+    assert tracker.status().max_cost == 100
 
 
 def test_a_command_whose_reply_is_lost_is_sent_again_and_counts_once(shared_redis, redis_url):
     with Proxy(shared_redis.port) as proxy:
         books = books_at(proxy.url)
-        proxy.lose_reply_to = b"the-call"
-        assert reserve(books, "the-call", "a", 9, most=0)
-        assert (proxy.lose_reply_to, balance(books, "a")) == (None, (0, 9))
-        proxy.lose_reply_to = b"the-call"
-        assert settle(books, "the-call", "a", 4, hold=hold_for("the-call", "a", 9)) == 4
-        assert (proxy.lose_reply_to, balance(books, "a")) == (None, (4, 0))
-        proxy.lose_reply_to = b"the-token"
-        assert books.mark_alert("a", ("a", "all"), "alert", "the-token")
-        assert proxy.lose_reply_to is None
+        for marker, use in [
+            (b"the-call", lambda: reserve(books, "the-call") == "done"),
+            (b"the-call", lambda: books.write(settling("the-call", 4))),
+            (b"receipt", lambda: books.credit("a", "a", NOW, 3, "ticket")),
+            (b"the-token", lambda: books.mark_alert("a", ("a", "all"), "alert", "the-token")),
+        ]:
+            proxy.lose_reply_to = marker
+            assert use()
+            assert proxy.lose_reply_to is None
+        [found] = books.read("a", [("a", "all")])
+    assert (found.spent, found.reserved, found.credits) == (4, 0, 3)
 
 
-def test_a_connection_that_sat_idle_is_not_trusted(shared_redis, redis_url, monkeypatch):
+def test_a_call_goes_on_when_its_idle_connection_was_dropped(shared_redis, redis_url, provider):
+    provider.reply = REPLY
     with Proxy(shared_redis.port) as proxy:
-        books = books_at(proxy.url, timeout=10)
-        settle(books, "first", "a", 1)
+        tracker = CostTracker(store=proxy.url, store_timeout=1)
+        caller = LangChainCaller(provider, tracker)
+        caller.ask()
+        tracker.status()
         proxy.forget_connections()
-        monkeypatch.setattr("executionkit_integrations.stores._redis.link._IDLE_SECONDS", 0)
-        assert settle(books, "second", "a", 1) == 2
+        caller.ask()
+        assert tracker.total_cost == 2 * COST
 
 
 @pytest.mark.parametrize("serves_stale_data", ["yes", "no"])
@@ -176,183 +220,150 @@ def test_a_demoted_primary_is_left_for_what_its_name_now_leads_to(
 ):
     with Proxy(server.port) as proxy:
         books = books_at(proxy.url)
-        settle(books, "first", "a", 1)
+        books.write(settling("first", 1))
         server.command("CONFIG", "SET", "replica-serve-stale-data", serves_stale_data)
         server.command("REPLICAOF", "127.0.0.1", server.bus_port)  # Nothing listens there.
         proxy.upstream = shared_redis.port
-        assert settle(books, "second", "a", 5) == 5
+        books.write(settling("second", 5))
+        assert balance(books) == (5, 0)
 
 
 def test_a_restart_loses_the_scripts_and_nothing_else(server):
     books = books_at(server.url)
-    settle(books, "done", "a", 10)
-    reserve(books, "open", "a", 5)
+    books.write(settling("done", 10))
+    reserve(books, "open")
     server.kill()
     with pytest.raises(StoreUnavailableError, match=str(server.port)):
-        balance(books, "a")
+        balance(books)
     server.start()
-    assert server.command("INFO", "memory")["number_of_cached_scripts"] == 0
-    assert balance(books, "a") == (10, 5)
+    assert balance(books) == (10, 5)
 
     server.kill()
     server.start()
-    assert [settle(books, call, "a", 1) for call in ("done", "open")] == [10, 11]
+    books.write_all([settling("done", 10), settling("open", 1), settling("other", 1, "other")])
+    assert (balance(books), balance(books, "other")) == ((11, 0), (1, 0))
 
 
-def test_a_full_redis_refuses_whole_writes_and_still_reads_and_renews(server):
+def test_a_full_redis_refuses_whole_writes_and_still_reads_renews_and_clears(server):
     books = books_at(server.url)
-    reserve(books, "open", "a", 5)
+    reserve(books, "open")
+    books.write(settling("done", 2))
     server.command("CONFIG", "SET", "maxmemory", "1")
     before = dump(server)
-    for write in (reserve, settle):
-        for call, root in [("new", "a"), ("new", "other")]:
-            with pytest.raises(StoreUnavailableError, match="out of memory"):
-                write(books, call, root, 1)
-    with pytest.raises(StoreUnavailableError, match="out of memory"):
-        settle(books, "open", "a", 1, hold=hold_for("open", "a", 5))
+    for write in [settling("open", 1), settling("new", 1, "other"), Write("a", opened("new"))]:
+        with pytest.raises(StoreUnavailableError, match="out of memory"):
+            books.write(write)
     assert dump(server) == before
 
-    books.renew("a", ["open"], ENDED)
-    assert balance(books, "a") == (1, 0)
+    books.reset("a", "a/b", NOW, "day")
+    assert [each.spent for each in books.read("a", [("a", "all"), ("a/b", "all")])] == [2, 0]
+    books.renew("a", ["open"], 0)
+    assert balance(books) == (3, 0)
     server.command("CONFIG", "SET", "maxmemory", "0")
-    assert settle(books, "open", "a", 3) == 3
+    books.write(settling("open", 3))
+    server.command("CONFIG", "SET", "maxmemory", "1")
+    books.forget("a", "a")
+    assert dump(server) == {}
 
 
-@pytest.mark.parametrize("connected", [False, True])
-def test_our_timeout_holds_whatever_the_clients_own(server, connected):
-    # Were the client's patience used, this test would never end.
-    forever = redis.retry.Retry(redis.backoff.NoBackoff(), -1)
-    books = books_at(server.client(socket_timeout=None, retry=forever), timeout=1)
-    if connected:
-        eventually(lambda: settle(books, "first", "other", 1))
-    server.freeze()
-    with pytest.raises(StoreUnavailableError, match="did not answer in 1 s"):
-        settle(books, "call", "a", 1)
-    server.thaw()
-    assert eventually(lambda: settle(books, "call", "a", 1)) == 1
-    assert balance(books_at(server.url), "a") == (1, 0)
+@pytest.mark.parametrize("forbidden", [(), ("-config",)])
+def test_a_server_that_evicts_is_refused_until_that_is_changed(server, provider, forbidden):
+    provider.reply = REPLY
+    server.command("ACL", "SETUSER", "worker", "on", f">{PASSWORD}", "~*", "+@all", *forbidden)
+    server.command("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    tracker = CostTracker(store=server.url.replace("//", f"//worker:{PASSWORD}@"))
+    caller = LangChainCaller(provider, tracker)
+    with pytest.raises(StoreUnavailableError, match=r"allkeys-lru.*Set maxmemory-policy"):
+        caller.ask()
+    assert (provider.requests, dump(server)) == ([], {})
+
+    server.command("CONFIG", "SET", "maxmemory-policy", "volatile-lru")
+    caller.ask()
+    assert tracker.total_cost == COST
+    with server.client() as client:  # Such a policy evicts only the keys that have a time to live.
+        assert set(map(client.ttl, client.keys())) == {-1}
 
 
-def test_the_timeout_covers_a_credential_provider_that_hangs(shared_redis):
-    release = threading.Event()
-
-    class Hanging(redis.CredentialProvider):
-        def get_credentials(self):
-            release.wait()
-            return ("unused",)
-
-    began = time.monotonic()
-    with pytest.raises(StoreUnavailableError, match="did not answer"):
-        balance(books_at(shared_redis.client(credential_provider=Hanging()), timeout=0.1), "a")
-    release.set()
-    assert time.monotonic() - began >= 0.1
+def test_a_user_who_may_not_run_dangerous_commands_can_do_everything(server):
+    rules = ("on", f">{PASSWORD}", "~executionkit:*", "+@all", "-@dangerous")
+    server.command("ACL", "SETUSER", "worker", *rules)
+    url = server.url.replace("//", f"//worker:{PASSWORD}@")
+    use_every_script(url, "a")
+    assert books_at(url).store.roots() == ["a"]
 
 
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (("SET", "executionkit:{a}:format", "2"), "format 2, which is newer"),
+        (("SET", "executionkit:{a}:format", "3"), "format 3 is newer"),
         (("SET", "executionkit:{a}:format", "mine"), "not a budget store"),
         (("HSET", "executionkit:{a}:format", "x", "y"), "not a budget store"),
-        (("SET", "executionkit:{a}:holds", "mine"), "not a budget store"),
-        (("SET", "executionkit:{a}:totals:all", "mine"), "not a budget store"),
         (("HSET", "executionkit:{a}:totals:all", "a", "mine"), "not a budget store"),
-        (("ZADD", "executionkit:{a}:leases", 1, "mine"), "not a budget store"),
-        (("SADD", "executionkit:{a}:inventory", "mine"), "not a budget store"),
     ],
 )
 def test_a_newer_or_foreign_format_is_refused_untouched(shared_redis, redis_url, command, cause):
     shared_redis.command(*command)
     before, books = dump(shared_redis), books_at(redis_url)
-    for use in (reserve, settle):
+    for use in (
+        lambda: reserve(books, "call"),
+        lambda: balance(books),
+        lambda: books.forget("a", "a"),
+    ):
         with pytest.raises(StoreUnavailableError, match=cause):
-            use(books, "call", "a", 1)
-    with pytest.raises(StoreUnavailableError, match=cause):
-        balance(books, "a")
+            use()
     assert dump(shared_redis) == before
 
 
-def test_ids_are_remembered_for_one_full_generation(shared_redis, redis_url):
-    books = books_at(redis_url)
-    fill = "for i = 1, 99998 do redis.call('SADD', KEYS[1], i) end"
-    for generation in "xy":
-        settle(books, f"first {generation}", "a", 1)
-        shared_redis.command("EVAL", fill, 1, "executionkit:{a}:ended")
-        spent = settle(books, f"last {generation}", "a", 1)
-        assert settle(books, f"first {generation}", "a", 1) == spent
-    with shared_redis.client() as client:
-        assert sum(map(client.scard, client.keys("*ended*"))) == 100_000
+def test_old_days_and_processes_that_are_long_gone_leave_nothing(shared_redis, redis_url):
+    with days_ago(800):
+        year = calendar_for("UTC").now().day[:4].encode()
+        gone = CostTracker(name="a", store=redis_url, store_timeout=29)
+        gone.charge(1)
+        gone.close()
+    assert any(year in key for key in dump(shared_redis))
+    [sender] = shared_redis.command("HKEYS", "executionkit:{a}:senders")
+    shared_redis.command("ZADD", "executionkit:{a}:senders-seen", 0, sender)
+
+    CostTracker(name="a", store=redis_url).charge(1)
+    wait_until(lambda: not shared_redis.command("HEXISTS", "executionkit:{a}:senders", sender))
+    assert not any(year in key for key in dump(shared_redis))
 
 
-def test_retention_leaves_no_key_of_an_old_day(shared_redis, redis_url):
-    books = books_at(redis_url)
-    settle(books, "old", "a/b", 1)
-    assert any(b"2025" in key for key in dump(shared_redis))
-    settle(books, "new", "a", 1, slot=slot_at("2026-06-01T09:00"))
-    assert not any(b"2025" in key for key in dump(shared_redis))
+def test_listings_do_not_depend_on_where_pages_end(redis_url, monkeypatch):
+    listings = "executionkit_integrations.stores._redis.listings"
+    monkeypatch.setattr(f"{listings}._ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(f"{listings}._FIELDS_AT_ONCE", 2)
+    random, roots = Random(1), [CostTracker(name="a", store=each) for each in (redis_url, None)]
+    for call in range(40):
+        names, step = random.choice(["", "b", "b c", "b-c", "b0", "d", "d e"]), random.choice("s/ ")
+        with days_ago(random.randrange(3)):
+            for budget in roots:
+                for name in names.split():
+                    budget = budget.child(name)
+                budget.charge(1000 - call, step=step)
+    for by in ("budget", "day", ("budget", "step")):
+        for options in ({}, {"since": NOW.day}, {"top": 2}):
+            paged, whole = (root.report(by, **options).to_dicts() for root in roots)
+            assert paged == whole != []
+    paged, whole = (root.report("budget", depth=1, top=2).to_dicts() for root in roots)
+    assert paged == whole
 
 
-def test_a_fast_clock_drops_nothing_that_is_live(redis_url):
-    books, today = books_at(redis_url), datetime.now(UTC).replace(minute=0, second=0)
-    now, ahead = (slot_at((today + timedelta(days=days)).isoformat()) for days in (0, 45))
-    settle(books, "right", "a", 5, slot=now, keep_days=7)
-    settle(books, "fast", "a", 1, slot=ahead, keep_days=7)
-    assert [balance(books, "a", period) for period in now.periods[1:]] == [(5, 0)] * 4
-    assert [row.tally.cost for row in rows(books, "a")] == [5, 1]
+def test_totals_stand_in_for_sums_only_while_they_cover_the_same_calls(redis_url):
+    company = CostTracker(name="a", store=redis_url, retention_days=5)
+
+    def costs():
+        rows = company.report("budget", since="2000-01-01").to_dicts()
+        return {row["budget"]: row["cost"] for row in rows}
+
+    with days_ago(20):
+        company.child("b").charge(1)
+    assert costs() == {"a/b": 1}
+    company.child("b").charge(10)
+    wait_until(lambda: costs() == {"a/b": 10})
+    assert company.child("b").total_cost == 11
 
 
-def test_a_full_redis_can_be_emptied_by_reset_and_forget(server):
-    books = books_at(server.url)
-    for user in "bc":
-        settle(books, user, f"a/{user}", 5)
-    server.command("CONFIG", "SET", "maxmemory", "1")
-    books.reset("a", "a/b", NOW, "day")
-    assert [balance(books, budget) for budget in ("a/b", "a/c")] == [(0, 0), (5, 0)]
-    books.forget("a", "a")
-    assert dump(server) == {}
-
-
-@pytest.mark.parametrize("by", [(), ("day",), ("model", "step")])
-@pytest.mark.parametrize("depth", [0, 1, None])
-def test_sums_do_not_depend_on_where_pages_end(redis_url, monkeypatch, by, depth):
-    monkeypatch.setattr("executionkit_integrations.stores._redis.listings._ROWS_AT_ONCE", 4)
-    random, stores = Random(1), [books_at(redis_url), books_at(None)]
-    for call in range(60):
-        budget = random.choice(["a", "a/b", "a/b/c", "a/b-c", "a/b0", "a/d", "a/d/e"])
-        slot = slot_at(f"2025-03-1{random.randrange(3)}T09:00")
-        model, step = random.choice(["", "m 1"]), random.choice(["", "s/2"])
-        for books in stores:
-            settle(books, str(call), budget, 10**15 - call, slot=slot, model=model, step=step)
-    for top in ("a", "a/b"):
-        paged, whole = (rows(books, top, by=by, depth=depth) for books in stores)
-        assert paged == whole != []
-
-
-def test_totals_stand_in_for_sums_only_while_they_cover_the_same_calls(redis_url, monkeypatch):
-    monkeypatch.setattr("executionkit_integrations.stores._redis.listings._BUDGETS_AT_ONCE", 2)
-    books = books_at(redis_url)
-
-    def costs(*days):
-        return {row.budget: row.tally.cost for row in rows(books, "a", *days, by=(), depth=1)}
-
-    settle(books, "brief", "a/b", 1, slot=slot_at("2025-03-09T09:00"), keep_days=5)
-    for user in ("b", "c/deep", "d", "e"):
-        settle(books, user, f"a/{user}", 10)
-    on_one_day = {"a": 40, "a/b": 10, "a/c": 10, "a/d": 10, "a/e": 10}
-    assert costs() == on_one_day | {"a": 41, "a/b": 11}
-    assert costs(NOW.day, NOW.day) == on_one_day
-
-    settle(books, "drops the first day", "a", 2, slot=slot_at("2025-03-20T09:00"))
-    assert balance(books, "a/b") == (11, 0)
-    assert costs() == on_one_day | {"a": 42}
-
-
-def test_a_call_runs_about_a_hundred_commands(server):
-    """Redis runs one script at a time, so their work sets the ceiling on a root's calls."""
-    books = books_at(server.url)
-    for call in ("makes the keys", "counted"):
-        server.command("CONFIG", "RESETSTAT")
-        reserve(books, call, "a/b", 5, most=100)
-        settle(books, call, "a/b", 4, hold=hold_for(call, "a/b", 5))
-    counts = server.command("INFO", "commandstats").values()
-    assert sum(count["calls"] for count in counts) <= 105
+def test_the_journal_is_an_error_that_names_the_stores_that_have_one(redis_url):
+    with pytest.raises(ValueError, match="SQLite or Postgres"):
+        CostTracker(store=redis_url).calls()

@@ -213,3 +213,21 @@ def test_no_forgotten_name_stays_in_the_store(shared_url, stored_text):
     assert "writing" not in stored_text()
     company.charge(1)
     assert company.total_cost == 1
+
+
+def test_a_reset_erases_a_prepaid_childs_credit_with_its_spend(store_url):
+    company = CostTracker(name="acme", store=store_url, per="month")
+    prepaid = company.child("ann", max_cost=0)
+    prepaid.credit(5)
+    prepaid.charge(4)
+    company.reset()
+    assert (prepaid.total_cost, prepaid.remaining) == (0, 0)
+
+
+def test_a_script_with_no_cap_leaves_the_workers_cap_on_record(shared_url):
+    CostTracker(name="acme", store=shared_url, max_cost=5, timezone="Europe/Paris").charge(1)
+    script = CostTracker(name="acme", store=shared_url, timezone="Europe/Paris")
+    script.charge(1)
+    assert dict(books_at(shared_url).budgets())["acme"].max_cost == 5 * 10**12
+    script.max_cost = None
+    assert dict(books_at(shared_url).budgets())["acme"].max_cost is None

@@ -6,12 +6,11 @@ from threading import Event
 
 import pytest
 
-from executionkit_integrations import CostTracker, StoreUnavailableError
+from executionkit_integrations import CostTracker
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._changes import AddToRows, AddToTotals, End
 from executionkit_integrations.stores._sql import store as sql_store
-from executionkit_integrations.stores._sql import translation
-from tests.stores.books import NOW, balance, books_at, rows, settle, slot_at
+from executionkit_integrations.stores._types import Limit, Write
+from tests.stores.books import NOW, balance, books_at, entry_for, rows, settle, slot_at
 from tests.stores.helpers import wait_until
 
 
@@ -27,79 +26,47 @@ def books(url):
     books.store.close()
 
 
-def settle_together(books, monkeypatch, costs):
-    """Settle these while the database is busy. Gives their futures, and each batch's size."""
-    database, sizes, is_free = books.store._database, [], Event()
-    write = database.write
+def test_writes_that_wait_go_together_and_a_bad_one_fails_no_other(url, monkeypatch, caplog):
+    tracker = CostTracker(name="a", store=url, store_timeout=30)
+    client, sizes, is_free = tracker._budget.client, [], Event()
+    write = client.books.store.write
 
-    def write_once_free(writes, deadline):
-        sizes.append(sum(1 for each in writes if each.root))
+    def write_once_free(writes):
+        sizes.append(len(writes))
         assert is_free.wait(60)
-        return write(writes, deadline)
+        return write(writes)
 
-    settle(books, "first", "a", 0)
-    monkeypatch.setattr(database, "write", write_once_free)
-    monkeypatch.setattr(database, "batches_at_once", 1)
+    def settle_and_read(number, cost):
+        limits = [Limit("a", "all", None, None)]
+        balances = client.settle(Write("a", entry_for(str(number), "a", cost), limits))
+        return balances and balances[0].spent
+
+    monkeypatch.setattr(client.books.store, "write", write_once_free)
+    costs = [1] * 5 + [Tally(1, input_tokens=2**63)] + [1] * 5
     with ThreadPoolExecutor(len(costs) + 1) as pool:
-        pool.submit(settle, books, "ahead", "a", 0)
+        pool.submit(tracker.charge, 0)
         wait_until(lambda: sizes)
-        futures = [pool.submit(settle, books, str(n), "a", cost) for n, cost in enumerate(costs)]
-        wait_until(lambda: len(books.store._batcher._waiting) == len(costs))
+        totals = pool.map(settle_and_read, range(len(costs)), costs)
+        wait_until(lambda: len(client._writer.owed) == 1 + len(costs))
         is_free.set()
-    return futures, sizes[1:]
-
-
-def test_writes_that_wait_go_together_and_each_sees_those_before_it(books, monkeypatch):
-    futures, sizes = settle_together(books, monkeypatch, [1] * 20)
-    assert sizes == [20]
-    assert sorted(future.result() for future in futures) == list(range(1, 21))
-
-
-def test_one_bad_write_fails_no_other(books, monkeypatch):
-    too_many_tokens = Tally(1, input_tokens=2**63)
-    futures, sizes = settle_together(books, monkeypatch, [1, 1, too_many_tokens, 1])
-    assert sizes[0] == 4
-    assert isinstance(futures.pop(2).exception(), StoreUnavailableError)
-    assert sorted(future.result() for future in futures) == [1, 2, 3]
-    assert balance(books, "a") == (3, 0)
-
-
-def test_only_recent_ids_are_kept(books, monkeypatch):
-    monkeypatch.setattr(translation, "RECENT_IDS", 10)
-    for call in [*range(30), *range(20, 30)]:
-        settle(books, str(call), "a", 1)
-    assert balance(books, "a") == (30, 0)
-    stages = [books.store.find("a", str(call))[0] for call in range(30)]
-    assert stages == ["new"] * 20 + ["ended"] * 10
-
-
-def test_old_ids_go_several_at_a_time_and_never_a_recent_one(books, monkeypatch):
-    monkeypatch.setattr(translation, "RECENT_IDS", 1200)
-
-    def first_known_after(calls):
-        books.store.apply("a", [], [End(str(call)) for call in calls])
-        return next(call for call in range(9) if books.store.find("a", str(call))[0] == "ended")
-
-    assert first_known_after(range(1203)) == 0
-    assert first_known_after([1203]) == 4
+    assert sizes[:2] == [1, len(costs)]
+    assert sorted(filter(None, totals)) == list(range(1, 11))
+    assert caplog.text.count("A cost could not be stored") == 1
 
 
 def test_a_sum_of_many_large_rows_is_exact_and_can_be_reset(books):
-    count, cost = 10_000, 10**15 - 1  # Together they pass 2**63.
-    adding = [
-        AddToRows(NOW.day, 0, str(n), "s", {"a": Tally(cost)}, 2**40, 200, "other")
-        for n in range(count)
-    ]
-    books.store.apply("a", [], [AddToTotals("a", {"all": None}, Tally(count * cost + 5)), *adding])
-    assert [row.tally.cost for row in rows(books, "a", by=())] == [count * cost]
+    count, cost = 9300, 10**15 - 1  # Together they pass 2**63.
+    settle(books, "earlier", "a", 5, slot=slot_at("2025-03-11T09:00"))
+    books.rewrite([entry_for(str(n), "a", Tally(cost), model=str(n)) for n in range(count)])
+    assert [row.tally.cost for row in rows(books, "a", by=())] == [count * cost + 5]
     books.reset("a", "a", NOW, "day")
     assert balance(books, "a") == (5, 0)
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_listings_do_not_depend_on_where_pages_end(books, monkeypatch, size):
-    monkeypatch.setattr(sql_store, "_FIRST_PAGE", size)
-    monkeypatch.setattr(sql_store, "_LARGEST_PAGE", size)
+    for name in ("_FIRST_PAGE", "_LARGEST_PAGE", "_RANKED_AT_ONCE", "_ENTRIES_AT_ONCE"):
+        monkeypatch.setattr(sql_store, name, size)
     spenders = ["a/B", "a/a", "a/a-b", "a/a/x", "a/a0", "a/~", "a-b/c", "a.c", "a0", "A/z"]
     for budget in spenders:
         settle(books, budget, budget, 1)
@@ -111,6 +78,11 @@ def test_listings_do_not_depend_on_where_pages_end(books, monkeypatch, size):
     assert sorted(books.store.roots()) == ["A", "a", "a-b", "a.c", "a0", "b"]
     costs = {row.budget: row.tally.cost for row in rows(books, "a", by=(), depth=1)}
     assert costs == {"a": 6, "a/B": 1, "a/a": 2, "a/a-b": 1, "a/a0": 1, "a/~": 1}
+    ranking = books.ranking("a", "all", 2)
+    assert ([key for key, _ in ranking.dearest], ranking.children) == (["a/a", "a/B"], 5)
+    assert [entry.budgets[-1] for entry in books.journal("a")] == sorted(spenders[:6])
+    books.forget("a", "a/a")
+    assert [entry.budgets[-1] for entry in books.journal("a")] == ["a/B", "a/a-b", "a/a0", "a/~"]
 
 
 def test_the_longest_names_are_kept_whole_and_apart(url):

@@ -1,21 +1,28 @@
 """What only the SQLite store has: a file, its format, its log and its locks."""
 
 import os
-import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from executionkit_integrations import CostTracker, StoreUnavailableError
-from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._sql import sql
-from executionkit_integrations.stores._sql.sqlite import database, session
-from tests.stores.books import NOW, balance, books_at, charge, read, reserve, rows, settle
+from executionkit_integrations.stores._sql.sqlite import session, writing
+from tests.stores.books import (
+    NOW,
+    balance,
+    books_at,
+    entry_for,
+    read,
+    reserve,
+    rows,
+    settle,
+    settle_many,
+)
 
 
 @pytest.fixture
@@ -36,7 +43,7 @@ def write_newer(path):
     books = books_at(f"sqlite:///{path}")
     settle(books, "call", "a", 1)
     books.store.close()
-    run_sql(path, "PRAGMA user_version = 2")
+    run_sql(path, "PRAGMA user_version = 3")
 
 
 def write_without_additions(path):
@@ -44,13 +51,11 @@ def write_without_additions(path):
     books = books_at(f"sqlite:///{path}")
     settle(books, "call", "a", 7)
     books.store.close()
-    for table in ("overrides", "credits", "receipts"):
+    for table in ("overrides", "credits", "receipts", "entries", "shares"):
         run_sql(path, f"DROP TABLE {table}")
-
-
-def settle_many(books, call, budgets):
-    crowd = replace(charge("a", 1), tallies=dict.fromkeys(budgets, Tally(1, calls=1)))
-    books.settle("a", call, None, crowd, [])
+    for table in ("totals", "spending"):
+        run_sql(path, f"ALTER TABLE {table} DROP COLUMN born")
+    run_sql(path, "PRAGMA user_version = 1")
 
 
 def total_in_another_process(url):
@@ -65,7 +70,7 @@ def total_in_another_process(url):
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (write_newer, "format 2 is newer"),
+        (write_newer, "format 3 is newer"),
         (lambda path: run_sql(path, "CREATE TABLE totals (x)"), "not a budget store"),
         (lambda path: run_sql(path, "PRAGMA user_version = 1"), "not a budget store"),
         (lambda path: path.write_text("day,cost\n" * 200), "not a budget store"),
@@ -84,7 +89,7 @@ def test_a_newer_or_foreign_file_is_refused_untouched(path, sqlite_url, write, c
 def test_a_file_that_is_upgraded_while_open_is_refused(path, sqlite_url):
     books = books_at(sqlite_url)
     settle(books, "1", "a", 1)
-    run_sql(path, "PRAGMA user_version = 2")
+    run_sql(path, "PRAGMA user_version = 3")
     with pytest.raises(StoreUnavailableError, match="newer"):
         settle(books, "2", "a", 1)
 
@@ -106,6 +111,7 @@ def test_an_earlier_file_gains_its_tables_only_when_written_to(path, sqlite_url,
     reader = books_at(sqlite_url, timeout=20, access=access)
     assert balance(reader, "a") == (7, 0)
     assert dict(reader.budgets()) == {"a": None}
+    assert list(reader.journal("a")) == []
     assert contents(path.parent) == before
 
     writer = books_at(sqlite_url)
@@ -202,19 +208,24 @@ def test_a_lock_stops_writes_but_not_reads(path, sqlite_url):
 
 
 def test_an_interrupted_write_leaves_nothing(sqlite_url, monkeypatch):
-    execute = database._execute
-
-    def interrupt_after_the_totals(db, statement):
-        if statement.sql is sql.ChangeSql.ADD_TO_ROW:
-            raise KeyboardInterrupt
-        return execute(db, statement)
-
     books = books_at(sqlite_url)
     with monkeypatch.context() as patch:
-        patch.setattr(database, "_execute", interrupt_after_the_totals)
+        patch.setattr(writing, "_balances", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             settle(books, "call", "a", 5)
     assert settle(books, "call", "a", 1) == 1
+
+
+def test_a_credit_waits_for_the_disk_and_a_call_does_not(sqlite_url):
+    books = books_at(sqlite_url)
+
+    def level_of(change):
+        change()
+        return books.store._database._writer._db.execute("PRAGMA synchronous").fetchone()[0]
+
+    normal, full = 1, 2
+    assert level_of(lambda: books.credit("a", "a", NOW, 1, "payment")) == full
+    assert level_of(lambda: settle(books, "call", "a", 1)) == normal
 
 
 def test_the_log_is_used_again_and_shrinks_after_a_long_read(path, sqlite_url, monkeypatch):
@@ -259,11 +270,6 @@ def test_nobody_can_write_during_a_checkpoint(path, sqlite_url, monkeypatch):
     assert writer.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
 
 
-def test_no_statement_numbers_its_parameters():
-    # Python 3.12.0 to 3.12.3 (Ubuntu 24.04 has the last) warn on each one that does.
-    assert not re.findall(r"\?\d", " ".join([*sql.CheckSql, *sql.ChangeSql, sql.sums(["day"])]))
-
-
 def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
     books = books_at(sqlite_url)
     file = books.store._database
@@ -277,12 +283,15 @@ def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
         reserve(books, call, f"a/{call}", 1, most=10**6)
         settle(books, call, f"a/{call}", 1)
         rows(books, "a")
+        assert list(books.journal(f"a/{call}"))
+        assert not list(books.journal("a", run_id="absent"))
         books.reset("a", f"a/{call}", NOW, "month")
+        books.forget("a", f"a/{call}")
         books.store.close()
         return len(counted)
 
     few = steps("few")
-    settle_many(books, "crowd", [f"a/{number}" for number in range(1000)])
+    books.rewrite([entry_for(str(number), f"a/{number}", 1) for number in range(1000)])
     assert 0 < steps("many") < 1.2 * few
 
 

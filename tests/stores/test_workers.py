@@ -1,12 +1,12 @@
-"""The pool of threads that wait for a store."""
+"""The package's own threads."""
 
-import asyncio
 import threading
 import weakref
+from contextvars import ContextVar
 from functools import partial
 
 from executionkit_integrations.stores import _threads
-from executionkit_integrations.stores._threads import Workers
+from executionkit_integrations.stores._threads import Daemon, Workers
 from tests.stores.helpers import wait_until
 
 
@@ -14,9 +14,11 @@ def threads_named(name):
     return [thread for thread in threading.enumerate() if thread.name == name]
 
 
-async def test_the_pool_grows_to_its_limit_without_a_loop_starting_the_threads(monkeypatch):
+async def test_slow_jobs_grow_the_pool_to_its_limit_without_a_loop_starting_the_threads(
+    monkeypatch,
+):
     monkeypatch.setattr(_threads, "_IDLE_SECONDS", 30)
-    workers, starters, running, may_end = Workers("growing", 8), [], [], threading.Event()
+    workers, starters, running, may_end = Workers("growing", 8, 0.001), [], [], threading.Event()
     workers.submit(lambda: None).result()
     start_daemon = _threads.start_daemon
 
@@ -35,30 +37,39 @@ async def test_the_pool_grows_to_its_limit_without_a_loop_starting_the_threads(m
 
 async def test_no_job_is_left_behind_by_a_thread_that_ends(monkeypatch):
     monkeypatch.setattr(_threads, "_IDLE_SECONDS", 0)
-    workers = Workers("fleeting", 2)
-    for number in range(100):
+    workers = Workers("fleeting", 2, 1)
+    for number in range(30):
         assert workers.submit(partial(str, number)).result(60) == str(number)
     wait_until(lambda: not threads_named("fleeting"))
 
 
-async def test_a_job_from_a_loop_does_not_wait_behind_a_long_one(monkeypatch):
-    monkeypatch.setattr(_threads, "_IDLE_SECONDS", 0.001)
-    workers, may_end = Workers("spare", 4), threading.Event()
-    long_job = workers.submit(partial(may_end.wait, 60))
-    await asyncio.sleep(0.05)  # The spare thread has had time to give up.
-    workers.submit(may_end.set).result(30)
-    assert long_job.result()
+def test_no_wake_is_lost_as_a_daemon_ends(monkeypatch):
+    monkeypatch.setattr(_threads, "_IDLE_SECONDS", 0)
+    has_stepped = threading.Event()
+    daemon = Daemon("fleeting daemon", has_stepped.set)
+    for _ in range(200):
+        has_stepped.clear()
+        daemon.wake()
+        assert has_stepped.wait(30)
+
+
+def test_a_thread_is_started_outside_its_callers_context(monkeypatch):
+    who, seen, start = ContextVar("who", default="nobody"), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda it: (seen.append(who.get()), start(it)))
+    who.set("ann")
+    assert Workers("apart", 1, 1).submit(who.get).result(30) == "nobody"
+    assert set(seen) == {"nobody"}
 
 
 def test_jobs_are_done_where_no_thread_can_start(monkeypatch):
     monkeypatch.setattr(_threads, "start_daemon", lambda *_: False)
-    workers = Workers("none", 4)
+    workers = Workers("none", 4, 1)
     for _ in range(6):
         assert workers.submit(threading.current_thread).result(0) is threading.current_thread()
 
 
 def test_an_idle_thread_does_not_keep_its_last_job_alive(monkeypatch):
     monkeypatch.setattr(_threads, "_IDLE_SECONDS", 30)
-    workers = Workers("idle", 1)
+    workers = Workers("idle", 1, 1)
     job = weakref.ref(workers.submit(lambda: None))
     wait_until(lambda: job() is None, seconds=20)

@@ -1,231 +1,205 @@
-"""Commands to Redis that end within the store's timeout.
-
-redis-py connects, and follows clusters and Sentinels. It times each step apart, and cannot time a
-name lookup or a credential provider at all. So a command runs in a thread, and its caller waits
-only until the deadline.
-"""
+"""Runs scripts through redis-py, and says in our words why Redis cannot be used."""
 
 import os
 import queue
-import re
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import redis
 from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.client import NEVER_DECODE
+from redis.retry import Retry
 
 from ..._values.errors import StoreUnavailableError
-from .._errors import no_answer, unavailable
-from .._threads import Workers
-from .target import MAX_CONNECTIONS, Client, Target, identity_of, make_client, passwords_of
+from .._errors import newer_format, no_answer, unavailable
+from .._format import FORMAT_VERSION
+from .address import Client, identity_of, identity_of_client, options_of_url
+from .scripts import Job, key_of
 
 T = TypeVar("T")
 
-_RESENDS = 2
-_PAUSE_SECONDS = 0.02
-# Load balancers and NATs drop idle connections in silence, and using one costs a whole timeout.
-_IDLE_SECONDS = 60.0
+_FAILURES = (redis.RedisError, exceptions.RedisClusterException, OSError)
+_SOCKET_TIMEOUT = "it did not answer within the client's socket_timeout. Check it, or raise that"
+_AS_BYTES = {NEVER_DECODE: True}  # Replies are binary, whatever the client's `decode_responses`.
 
-# redis-py raises these in place of an error that starts with its code.
-_CODES = {
-    exceptions.MovedError: "MOVED",
-    exceptions.AskError: "ASK",
-    exceptions.TryAgainError: "TRYAGAIN",
-    exceptions.ClusterError: "TRYAGAIN",  # What its cluster client makes of many TRYAGAINs.
-    exceptions.ClusterDownError: "CLUSTERDOWN",
-    exceptions.SlotNotCoveredError: "CLUSTERDOWN",
-    exceptions.MasterDownError: "MASTERDOWN",
-    exceptions.ReadOnlyError: "READONLY",
-    exceptions.BusyLoadingError: "LOADING",
-    exceptions.OutOfMemoryError: "OOM",
-}
-# Before Redis 7, a script wraps the error of a command that it calls.
-_WRAPPED_CODE = re.compile(r"Error running script .*: -([A-Z]+) ")
+
+class OvertakenError(Exception):
+    """A write did nothing, because a later one from the same process reached Redis first."""
 
 
 class Link:
-    """One Redis, cluster or Sentinel service, for any number of threads."""
+    """The user's own client, used as it was set up: with its timeouts, retries and routing."""
 
-    def __init__(self, target: Target, timeout: float) -> None:
-        self.identity = identity_of(target)
-        self._target = target
-        self.timeout = timeout
-        self._by_process: dict[object, _Connections] = {}
+    def __init__(self, client: Client) -> None:
+        self.identity = identity_of_client(client)
+        self._silence = _SOCKET_TIMEOUT
+        if isinstance(client, redis.Redis) and client.connection:
+            # A single connection would be shared with a forked child, which its pool prevents.
+            client = redis.Redis(connection_pool=client.connection_pool)
+        self._given = client
 
-    def run(self, command: Callable[[Client], T], deadline: float | None = None) -> T:
-        """Run a command that is safe to send twice, or raise StoreUnavailableError."""
-        outcome = self._connections().run(command, deadline or time.monotonic() + self.timeout)
-        if isinstance(outcome, Exception):
-            raise self._explain(outcome)
-        return outcome
+    def run(self, job: Job) -> Any:
+        """The value of the script's reply."""
+        while True:
+            status, value = self._send(partial(_evaluate, job))
+            if status == b"ok":
+                return value
+            if status == b"overtaken":
+                raise OvertakenError
+            if status != b"declare":
+                raise unavailable(self.identity, _objection(job.root, status, value.decode()))
+            job = job._replace(names=[*job.names, *map(bytes.decode, value)])
 
-    def scan(self, pattern: str) -> list[bytes]:
+    def try_together(self, jobs: Sequence[Job]) -> list[Any]:
+        """Each job's value, from one round trip. It is None where the job must run alone."""
+        if len(jobs) == 1:
+            return [None]
+        replies = self._send(partial(_evaluate_together, jobs))
+        return [
+            each[1] if isinstance(each, list) and each[0] == b"ok" else None for each in replies
+        ]
+
+    def scan(self, pattern: str) -> list[str]:
         """The keys that match, on every node."""
-        if self.run(_is_cluster_node):
-            self._connections().use_cluster()
-        keys: list[bytes] = []
-        for node in self.run(_primaries):
-            cursor = None
-            while cursor != 0:
-                cursor, page = self.run(partial(_scan_page, node, cursor or 0, pattern))
-                keys += page
-        return keys
+        keys = self._send(lambda client: list(client.scan_iter(match=pattern, count=1000)))
+        return [key if isinstance(key, str) else key.decode() for key in keys]
 
     def close(self) -> None:
-        self._connections().drop_idle()
+        """The user's connections are the user's to close."""
 
-    def unavailable(self, reason: str) -> StoreUnavailableError:
-        return unavailable(self.identity, reason)
+    def _send(self, command: Callable[[Client], T]) -> T:
+        try:
+            return self._attempt(command)
+        except _FAILURES as cause:
+            error = self._explain(cause)
+        except Exception as cause:
+            if threading.current_thread() is threading.main_thread():
+                raise  # It may be a signal handler's, such as a task's time limit.
+            # A credential provider can raise anything, and a cost must outlast that too.
+            error = unavailable(self.identity, f"its client raised {type(cause).__name__}")
+        raise error  # Out here, it has no context that could show a password.
 
-    def _connections(self) -> "_Connections":
-        # A forked child shares the parent's sockets, and may have copied a lock while it was held.
-        # gevent's patching, which replaces this class, makes earlier threads and sockets unfit too.
-        process = (os.getpid(), queue.SimpleQueue)
-        if process not in self._by_process:
-            self._by_process.setdefault(process, _Connections(self._target, self.timeout))
-        return self._by_process[process]
+    def _attempt(self, command: Callable[[Client], T]) -> T:
+        return command(self._given)
 
     def _explain(self, cause: Exception) -> StoreUnavailableError:
-        reason = str(cause) or type(cause).__name__
-        texts = _texts_of(cause)
-        is_secret = any(password in texts for password in passwords_of(self._target))
-        if _code_of(cause) == "OOM":
-            reason = "it is out of memory. Raise its maxmemory"
-        elif isinstance(cause, redis.TimeoutError | TimeoutError):
-            reason = no_answer(self.timeout)
-        elif isinstance(cause, redis.sentinel.MasterNotFoundError):
+        if isinstance(cause, redis.sentinel.MasterNotFoundError):
             # redis-py's message shows each Sentinel's settings.
-            reason, is_secret = "no Sentinel answered with its primary", True
-        elif "args beginning with" in texts:
-            # A server that does not know a command quotes it, and the command may be AUTH.
-            reason, is_secret = reason.partition(", with args")[0], True
-        elif is_secret:
-            reason = type(cause).__name__
-        error = self.unavailable(reason)
-        if not is_secret:
-            error.__cause__ = cause
+            return unavailable(self.identity, "no Sentinel answered with its primary")
+        # A server that does not know a command quotes it, and the command may be AUTH.
+        reason, quotes_a_command, _ = str(cause).partition(", with args")
+        if isinstance(cause, redis.TimeoutError | TimeoutError):
+            reason = self._silence
+        elif _is_redirection(cause):
+            reason = "it is a node of a cluster. Give its URL, or a redis.RedisCluster"
+        elif "used memory > 'maxmemory'" in reason:
+            reason = "it is out of memory. Raise its maxmemory"
+        error = unavailable(self.identity, reason or type(cause).__name__)
+        error.__cause__ = None if quotes_a_command else cause
         return error
 
 
-class _Connections:
-    """The client of one process."""
+class UrlLink(Link):
+    """A client of our own in each process. The URL's options go before our defaults."""
 
-    def __init__(self, target: Target, timeout: float) -> None:
-        self._target = target
+    def __init__(self, url: str, timeout: float) -> None:
+        options = options_of_url(url)
+        self.identity = identity_of(options)
+        self._silence = _SOCKET_TIMEOUT if "socket_timeout" in options else no_answer(timeout)
         self._timeout = timeout
-        self._client: Client | None = None
-        self._workers = Workers("cost-redis", MAX_CONNECTIONS)
-        self._making_client = threading.RLock()
-        self._dropped_at = time.monotonic()
+        self._url = url
+        self._is_cluster = False
+        self._clients: dict[object, Client] = {}
 
-    def run(self, command: Callable[[Client], T], deadline: float) -> T | Exception:
-        """The command's reply, or its error. Only the caller's own signal handlers raise here."""
-        outcome: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+    def scan(self, pattern: str) -> list[str]:
+        self._is_cluster = self._is_cluster or self._send(_is_cluster_node)
+        return super().scan(pattern)
 
-        def work() -> None:
-            try:
-                outcome.put(self._send(command, deadline))
-            except Exception as error:
-                outcome.put(error)
+    def close(self) -> None:
+        client = self._clients.get(self._client_key())
+        if isinstance(client, redis.Redis):
+            client.connection_pool.disconnect(inuse_connections=False)
+        elif client:
+            for node in client.get_nodes():  # type: ignore[no-untyped-call]
+                if node.redis_connection:
+                    node.redis_connection.connection_pool.disconnect(inuse_connections=False)
 
-        self._workers.start(work)
+    def _attempt(self, command: Callable[[Client], T]) -> T:
         try:
-            return outcome.get(timeout=max(deadline - time.monotonic(), 0))
-        except queue.Empty:
-            return TimeoutError()
+            return command(self._client())
+        except _FAILURES as error:
+            # A load balancer may have dropped the connections, or they lead to a demoted primary.
+            self.close()
+            if _is_redirection(error):
+                self._is_cluster = True
+        return command(self._client())
 
-    def use_cluster(self) -> None:
-        """A URL or a plain client may name one node of a cluster."""
-        if "cluster" not in self._target:
-            self.drop_idle()
-            self._target = {**self._target, "cluster": {}}
+    def _client(self) -> Client:
+        key = self._client_key()
+        return self._clients.get(key) or self._clients.setdefault(key, self._new_client())
 
-    def drop_idle(self) -> None:
-        self._dropped_at = time.monotonic()
-        for node in _nodes_of(self._client):
-            node.connection_pool.disconnect(inuse_connections=False)
+    def _new_client(self) -> Client:
+        seconds = self._timeout / 2  # For each of the two attempts.
+        options = {"socket_timeout": seconds, "socket_connect_timeout": seconds, "protocol": 2}
+        if not self._is_cluster:
+            return redis.Redis.from_url(self._url, **options)
+        return redis.RedisCluster.from_url(
+            self._url,
+            require_full_coverage=False,  # A root needs only its own slot.
+            retry=Retry(NoBackoff(), 0),
+            # The second attempt must find a new primary. Older releases ignore this option.
+            topology_refresh_min_interval=0,
+            **options,
+        )
 
-    def _send(self, command: Callable[[Client], T], deadline: float) -> T:
-        if time.monotonic() - self._dropped_at >= _IDLE_SECONDS:
-            self.drop_idle()
-        resends = 0
-        failure: Exception = TimeoutError()
-        # A command that has waited this long for a thread is not sent, as its caller has left.
-        while time.monotonic() < deadline:
-            try:
-                return command(self._current_client())
-            except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
-                failure, code = error, _code_of(error)
-                if code in ("TRYAGAIN", "LOADING", "BUSY"):
-                    time.sleep(_PAUSE_SECONDS)
-                elif resends == _RESENDS:
-                    raise
-                elif code in ("MOVED", "ASK"):
-                    self.use_cluster()
-                    resends += 1
-                elif _is_lost(error) or code in ("CLUSTERDOWN", "MASTERDOWN", "READONLY"):
-                    # The other connections may be stale too, or lead to a demoted primary.
-                    self.drop_idle()
-                    resends += 1
-                else:
-                    raise
-        raise failure
-
-    def _current_client(self) -> Client:
-        with self._making_client:
-            is_cluster = isinstance(self._client, redis.RedisCluster)
-            if self._client is None or is_cluster != ("cluster" in self._target):
-                self._client = make_client(self._target, self._timeout)
-            return self._client
+    def _client_key(self) -> object:
+        # A forked child may have copied a lock while it was held. gevent's patching, which
+        # replaces this class, makes earlier sockets unfit too.
+        return os.getpid(), queue.SimpleQueue, self._is_cluster
 
 
-def _nodes_of(client: Client | None) -> list[redis.Redis]:
-    if isinstance(client, redis.RedisCluster):
-        nodes = client.get_nodes()  # type: ignore[no-untyped-call]
-        return [node.redis_connection for node in nodes if node.redis_connection]
-    if client and isinstance(client.connection_pool, redis.SentinelConnectionPool):
-        return [client, *client.connection_pool.sentinel_manager.sentinels]
-    return [client] if client else []
+def _evaluate(job: Job, client: Any) -> Any:
+    arguments = job.arguments()
+    try:
+        return client.execute_command("EVALSHA", job.script.digest, *arguments, **_AS_BYTES)
+    except exceptions.NoScriptError:
+        # Unlike SCRIPT LOAD, this needs only the one node of a cluster that has the keys.
+        return client.execute_command("EVAL", job.script.source, *arguments, **_AS_BYTES)
 
 
-def _is_cluster_node(client: Client) -> bool:
-    if isinstance(client, redis.RedisCluster):
-        return True
+def _evaluate_together(jobs: Sequence[Job], client: Any) -> Any:
+    if isinstance(client, redis.RedisCluster):  # Its pipelines take no scripts.
+        return [None] * len(jobs)
+    pipeline = client.pipeline(transaction=False)
+    for job in jobs:
+        pipeline.execute_command("EVALSHA", job.script.digest, *job.arguments(), **_AS_BYTES)
+    return pipeline.execute(raise_on_error=False)
+
+
+def _is_cluster_node(client: Any) -> bool:
     # INFO gives the mode too, but an ACL with -@dangerous forbids it.
-    return b"cluster" in client.execute_command("HELLO", 2)  # type: ignore[no-untyped-call]
+    greeting = client.execute_command("HELLO", **_AS_BYTES)
+    return b"cluster" in (greeting.values() if isinstance(greeting, dict) else greeting)
 
 
-def _primaries(client: Client) -> list[redis.Redis]:
-    if isinstance(client, redis.RedisCluster):
-        client.nodes_manager.initialize()
-        nodes = client.get_primaries()  # type: ignore[no-untyped-call]
-        return [client.get_redis_connection(node) for node in nodes]
-    return [client]
+def _is_redirection(error: Exception) -> bool:
+    """Only a node of a cluster answers so. A plain client of redis-py 5 has no class for it."""
+    return isinstance(error, exceptions.AskError) or str(error).startswith(("MOVED ", "ASK "))
 
 
-def _scan_page(node: redis.Redis, cursor: int, pattern: str, _: Client) -> Any:
-    return node.scan(cursor, match=pattern, count=1000)
-
-
-def _code_of(error: Exception) -> str:
-    wrapped = _WRAPPED_CODE.match(str(error))
-    if wrapped:
-        return wrapped[1]
-    return _CODES.get(type(error)) or str(error).partition(" ")[0]
-
-
-def _is_lost(error: Exception) -> bool:
-    """Whether another connection, or another node, might do better."""
-    if isinstance(error, redis.AuthenticationError):
-        return False
-    return isinstance(error, redis.ConnectionError | redis.TimeoutError | OSError)
-
-
-def _texts_of(error: BaseException | None) -> str:
-    """The message of an error and those of the errors behind it."""
-    if error is None:
-        return ""
-    return f"{error} {_texts_of(error.__cause__ or error.__context__)}"
+def _objection(root: str, status: bytes, value: str) -> str:
+    if status == b"evicts":
+        return (
+            f"its maxmemory-policy is {value}, so it may evict totals and give budgets their money "
+            "back. Set maxmemory-policy to noeviction, or use another server than your cache"
+        )
+    if value and int(value) > FORMAT_VERSION:
+        return f"under {key_of(root, '*')}, {newer_format(int(value))}"
+    return (
+        f"the keys {key_of(root, '*')} are not a budget store, or some of them were deleted. They "
+        "were left untouched. Use another database or budget name, or to go on with what is left, "
+        f"set {key_of(root, 'format')} to {FORMAT_VERSION}"
+    )

@@ -1,48 +1,52 @@
-"""Runs the scripts in lua/ on one root's keys.
+"""The scripts in lua/, and the keys that they work on.
 
-Each key's name follows `executionkit:{<root>}:`. The first release reads and writes all but the
-last four, so their layout must not change.
+Each key's name follows `executionkit:{<root>}:`. Format 1 has the same keys down to `ended`, so
+migrating a tree only raises its `format`, which shuts older workers out.
 
 | Name | Type | Holds |
 |---|---|---|
 | format | string | The format's version |
 | totals:<period> | hash | Each budget's tally, and its alert marks |
+| credits:<period>, overrides | hashes | Each budget's amount |
+| receipts | sorted set | Each credit's budget and id |
 | rows:<day>, index:<day> | hash, sorted set | Each row's tally; the rows' names in order |
 | steps:<day> | set | The day's steps |
 | expiry | sorted set | When each key of a day or a period may be dropped |
 | budgets, labels | sorted set, hash | Every budget's key in order; their labels |
-| holds, leases | hash, sorted set | Each open hold; when its lease ends |
+| holds, leases | hash, sorted set | Each open entry; when its lease ends |
 | reserved | hash | What is reserved in each budget and period |
-| lapsed, lapsed-shares, lapsed-order | hash, sorted set, list | Each lapsed hold; its shares |
-| ended, ended-earlier | sets | Two generations of ended ids |
-| credits:<period>, overrides | hashes | Each budget's amount |
-| receipts | sorted set | Each credit's budget and id |
-| inventory | set | The names of the keys that must exist |
+| ended, ended-earlier | sets | The latest ids that are no longer open |
+| estimates, provisional, each with -earlier | sorted sets | The entries that may be revised |
+| senders, senders-seen | hash, sorted set | What each process may send again; when it last wrote |
 """
 
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha1
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from urllib.parse import quote
 
-from redis.exceptions import NoScriptError
+from .._format import DROPS_AT_ONCE, FORMAT_VERSION, LIMB, MAX_STEPS_PER_DAY, OTHER_STEPS, to_json
+from .._types import LAPSED, OPEN, SETTLED
 
-from .._format import DROPS_AT_ONCE, FORMAT_VERSION, LIMB, RECENT_IDS, to_json
-from .link import Link
-from .target import Client
+_GENERATION = 100_000  # The members at which a key replaces its "-earlier" one.
 
-PREFIX = "executionkit:"
-SEAL = "!:sealed"  # No budget's key starts so. The first release expects a colon in `expiry`.
+_CONSTANTS = f"""
+local VERSION, LIMB, GENERATION = '{FORMAT_VERSION}', {LIMB}, {_GENERATION}
+local OPEN, LAPSED, SETTLED, DROPS_AT_ONCE = {OPEN}, {LAPSED}, {SETTLED}, {DROPS_AT_ONCE}
+local MAX_STEPS_PER_DAY, OTHER_STEPS = {MAX_STEPS_PER_DAY}, '{quote(OTHER_STEPS)}'
+"""
 
 # Every script declares these. The format comes first, as common.lua reads the prefix from it.
-_COMMON_NAMES = ("format", "inventory", "expiry", "totals:all", "holds", "leases", "reserved")
-STAGE_NAMES = ("lapsed", "lapsed-shares", "ended", "ended-earlier")  # With `holds`, an id's stage.
-OTHER_NAMES = ("budgets", "labels", "overrides", "receipts", "lapsed-order", "credits:all")
-
-_CONSTANTS = (
-    f"local VERSION, SEAL, LIMB = '{FORMAT_VERSION}', '{SEAL}', {LIMB}\n"
-    f"local RECENT_IDS, DROPS_AT_ONCE = {RECENT_IDS}, {DROPS_AT_ONCE}\n"
+_COMMON_NAMES = (
+    *("format", "expiry", "budgets", "labels", "overrides", "receipts"),
+    *("holds", "leases", "reserved", "totals:all", "credits:all"),
+)
+# Those that write or remove entries also declare these.
+ENTRY_NAMES = (
+    *("ended", "ended-earlier", "estimates", "estimates-earlier"),
+    *("provisional", "provisional-earlier", "senders", "senders-seen"),
 )
 
 
@@ -51,74 +55,46 @@ class Script:
 
     def __init__(self, *parts: str) -> None:
         folder = Path(__file__).parent / "lua"
-        texts = [
-            (folder / f"{part}.lua").read_text("utf-8") for part in ("common", "guard", *parts)
-        ]
-        self._source = _CONSTANTS + "".join(texts)
-        self._digest = sha1(self._source.encode(), usedforsecurity=False).hexdigest()
-
-    def send(self, keys: list[str], request: str, client: Client) -> Any:
-        try:
-            return client.evalsha(self._digest, len(keys), *keys, request)
-        except NoScriptError:
-            # Unlike SCRIPT LOAD, this needs only the one node of a cluster that has the keys.
-            return client.eval(self._source, len(keys), *keys, request)
+        texts = [(folder / f"{part}.lua").read_text("utf-8") for part in ("common", *parts)]
+        self.source = _CONSTANTS + "".join(texts)
+        self.digest = sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
-ADD = Script("checks", "additions", "apply")
-REMOVE = Script("checks", "additions", "removals", "apply")
-RENEW = Script("renew")
+WRITE = Script("counters", "entries", "write")
+SETTINGS = Script("counters", "settings")
+CLEAR = Script("clear")
+EXPIRE = Script("expire")
 READ = Script("read")
 SUMS = Script("sums")
-MEND = Script("mend")
 
 
-class LostKeysError(Exception):
-    """A script did nothing, because keys that should exist do not."""
+class Job(NamedTuple):
+    """One run of a script in one tree."""
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    script: Script
+    root: str
+    names: Sequence[str]  # Of the keys that it may touch, beyond the common ones.
+    request: Mapping[str, object]
+
+    def arguments(self) -> list[object]:
+        """What follows the script in EVAL or EVALSHA."""
+        keys = _keys_of(self.root, tuple(self.names))
+        return [len(keys), *keys, to_json(self.request)]
 
 
 def key_of(root: str, name: str) -> str:
     """The braces put a whole tree in one slot of a cluster. A root's key has none of its own."""
-    return f"{PREFIX}{{{root}}}:{name}"
+    return f"executionkit:{{{root}}}:{name}"
 
 
-def run_script(
-    link: Link,
-    root: str,
-    script: Script,
-    names: Iterable[str],
-    request: Mapping[str, object],
-    deadline: float | None = None,
-) -> Any:
-    """Run a script that may touch the keys with these names, and give its reply."""
-    declared = dict.fromkeys([*_COMMON_NAMES, *names])
-    while True:
-        keys = [key_of(root, name) for name in declared]
-        status, value = link.run(partial(script.send, keys, to_json(request)), deadline)
-        if status == b"ok":
-            return value
-        if status == b"format":
-            raise link.unavailable(_format_problem(root, value.decode()))
-        if status == b"lost":
-            raise LostKeysError(decoded(value))
-        declared.update(dict.fromkeys(decoded(value)))
+def period_names(periods: Iterable[str]) -> list[str]:
+    return [f"{kind}:{period}" for period in periods for kind in ("totals", "credits")]
 
 
-def decoded(texts: Iterable[bytes]) -> list[str]:
-    return [text.decode() for text in texts]
+def row_names(days: Iterable[str]) -> list[str]:
+    return [f"{kind}:{day}" for day in days for kind in ("rows", "index")]
 
 
-def _format_problem(root: str, found: str) -> str:
-    keys = key_of(root, "*")
-    if found.isdigit() and int(found) > FORMAT_VERSION:
-        return (
-            f"the keys {keys} have format {found}, which is newer than format {FORMAT_VERSION}, "
-            "which this release reads. They were left untouched. Upgrade executionkit-integrations"
-        )
-    return (
-        f"the keys {keys} are not a budget store. They were left untouched. Use another database "
-        f"or budget name. If they are one, set {key_of(root, 'format')} to {FORMAT_VERSION}"
-    )
+@lru_cache(maxsize=64)
+def _keys_of(root: str, names: tuple[str, ...]) -> list[bytes]:
+    return [key_of(root, name).encode() for name in dict.fromkeys(_COMMON_NAMES + names)]

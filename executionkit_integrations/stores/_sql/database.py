@@ -1,48 +1,78 @@
 """What the SQL store asks of a database."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .._batching import Destination
-from .._types import Balance
+from ..._values.names import storable
+from .._format import LIMB, encode_entry, join
+from .._types import Balance, Entry, Outcome, Write
+from .statements import Statements
 
 Rows = list[tuple[Any, ...]]
 
 
 class Statement(NamedTuple):
-    sql: str  # From the module `sql`.
+    sql: str  # From `Statements`.
     parameters: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
-    """One `apply`, as statements. Its changes run only if every check gives true."""
+class Database(Protocol):
+    """Runs statements. Each method raises StoreUnavailableError if it cannot."""
 
-    root: str | None  # None for a clean-up, which belongs to no one tree.
-    checks: Sequence[Statement]
-    changes: Sequence[Statement]
-    # If it asks for a clean-up, the time up to which that may drop what has expired.
-    clean_up_to: int | None = None
-
-
-class Findings(NamedTuple):
-    verdicts: list[bool]  # One for each check.
-    balances: list[Balance]  # One for each check of a limit.
-
-
-class Database(Destination[Write, Findings], Protocol):
-    """Runs statements. Each method raises StoreUnavailableError if it cannot.
-
-    `write` makes a batch in one transaction, with the clean-up that its writes ask for.
-    """
-
+    identity: str
     target: str
+    sql: Statements
+
+    def write(self, writes: Sequence[Write]) -> list[Outcome]:
+        """`Store.write`, in one transaction."""
+
+    def change(self, root: str | None, *statements: Statement, is_durable: bool = False) -> Rows:
+        """One transaction, serial with the tree's writes. Gives the last statement's rows."""
 
     def query(self, *queries: Statement, is_listing: bool = False) -> list[Rows]:
         """Each query's rows, all from one moment. A listing may be slow, and holds up nobody."""
 
-    def decode_name(self, stored: str) -> str:
-        """A model's or a step's name, from its form in a row."""
+    def has_journal(self) -> bool:
+        """Format 1 has none."""
+
+    def encode_name(self, name: str) -> str:
+        """Any text, such as a model's or a step's name, in the form that a row has it."""
+
+    def decode_name(self, stored: str) -> str: ...
 
     def close(self) -> None: ...
+
+
+class Listing(NamedTuple):
+    """The columns that put an entry in the journal."""
+
+    time: int
+    run_id: str | None
+    record: str | None
+
+
+def listing_of(entry: Entry) -> Listing:
+    details = entry.details
+    if details is None:
+        return Listing(0, None, None)
+    run_id = None if details.run_id is None else indexed_run_id(details.run_id)
+    return Listing(microseconds(details.time), run_id, encode_entry(entry))
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * 1e6)
+
+
+def indexed_run_id(run_id: str) -> str:
+    return storable(str(run_id)[:64])
+
+
+def balance_of(row: Sequence[Any]) -> Balance:
+    """From the columns of `Statements.balance`."""
+    *tally, reserved_high, reserved_low, credits_high, credits_low, cap_high, cap_low = row
+    return Balance(
+        tally=join(tally),
+        reserved=reserved_high * LIMB + reserved_low,
+        override=None if cap_high is None else cap_high * LIMB + cap_low,
+        credits=credits_high * LIMB + credits_low,
+    )

@@ -1,27 +1,36 @@
 """The `Store` contract, kept in SQL tables."""
 
-import os
 import time
-import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from ..._values.names import root_of
 from ..._values.periods import ALL_TIME
 from ..._values.usage import Tally
-from .._batching import Batcher
-from .._changes import Change, Check, Stage
-from .._contract import Access, Outcome
+from .._contract import Access
 from .._errors import read_only
-from .._format import decode_hold, decode_label, join
-from .._types import Account, Balance, Grouping, Hold, Label, Row, is_near
-from . import sql
-from .database import Database, Findings, Rows, Statement, Write
-from .translation import LAST_CHARACTER, as_json_keys, balance_of, descendants_of, page_of, write_of
+from .._format import DROPS_AT_ONCE, LIMB, decode_entry, decode_label, join, keep_until, to_json
+from .._types import (
+    Account,
+    Balance,
+    Clearing,
+    Entry,
+    Grouping,
+    Label,
+    Outcome,
+    Ranking,
+    Row,
+    Write,
+    is_near,
+)
+from .database import Database, Rows, Statement, balance_of, indexed_run_id, microseconds
 
 # A listing reads a page of budgets at a time, and sizes each to take at most about this long.
 _PAGE_SECONDS = 0.25
 _FIRST_PAGE, _LARGEST_PAGE = 16, 8192
+_RANKED_AT_ONCE = 25_000
+_ENTRIES_AT_ONCE = 1000
+_LAST_CHARACTER = "\x7f"  # It sorts after every character that a budget's key can have.
 
 
 class _Page(NamedTuple):
@@ -39,46 +48,113 @@ class SqlStore:
         self._database = database
         self._timeout = timeout
         self._access = access
-        self._batcher = Batcher(database, timeout)
-        _stores.add(self)
+        self._sql = database.sql
+        self._balances = (
+            self._sql.balances()
+        )  # Made once, as a tool's check may read with each call.
+        self._swept_to: int | None = None
 
-    def apply(self, root: str, checks: Sequence[Check], changes: Sequence[Change]) -> Outcome:
-        verdicts, balances = self._write(write_of(root, checks, changes))
-        return Outcome(None if all(verdicts) else checks[verdicts.index(False)], balances)
+    def write(self, writes: Sequence[Write]) -> list[Outcome]:
+        return self._writable().write(writes)
 
-    def renew(self, root: str, hold_ids: Sequence[str], lease: float) -> None:
-        renewals = [
-            Statement(sql.ChangeSql.RENEW, {"root": root, "id": hold_id, "lease": lease})
-            for hold_id in hold_ids
-        ]
-        self._write(Write(root, [], renewals))
+    def renew(self, root: str, entry_ids: Sequence[str], lease: float) -> None:
+        renewal = {"root": root, "ids": to_json(list(entry_ids)), "lease": lease}
+        self._writable().change(root, Statement(self._sql.renew(), renewal))
 
-    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Hold]]:
+    def override(self, root: str, budget: str, cap: int | None) -> None:
+        if cap is None:
+            statement = Statement(self._sql.delete("overrides"), _page_of([budget]))
+        else:
+            high, low = divmod(cap, LIMB)
+            statement = Statement(
+                self._sql.override(), {"budget": budget, "high": high, "low": low}
+            )
+        self._writable().change(root, statement, is_durable=True)
+
+    def mark(self, root: str, account: Account, name: str, token: str) -> bool:
+        budget, period = account
+        encode = self._database.encode_name
+        mark = {"budget": budget, "period": period, "keep_until": keep_until(period)}
+        mark |= {"name": encode(name), "token": encode(token)}
+        [(is_ours,)] = self._writable().change(root, *_each(self._sql.mark(), mark))
+        return bool(is_ours)
+
+    def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
+        sql, page = self._sql, _page_of(budgets)
+        statements = [Statement(sql.delete("claims"), page)]
+        if clearing.days is None:
+            statements.append(Statement(sql.delete("spending"), page))
+        else:
+            statements += self._taking_out_rows(page | {"hour": clearing.hour}, clearing.days)
+        for period, parts in clearing.credits.items():
+            taking = page | {"period": period, "periods": to_json(parts)}
+            statements += _each(sql.subtract_credits(), taking)
+        periods = page | {"periods": to_json(clearing.periods)}
+        statements += _each(sql.clear_totals(is_every_period=clearing.days is None), periods)
+        if clearing.forgets:
+            statements += _each(map(sql.delete, ("labels", "overrides", "receipts")), page)
+            if root in budgets:
+                statements.append(Statement(sql.delete_steps(), {"root": root}))
+        self._writable().change(root, *statements, is_durable=True)
+
+    def forget_calls(self, root: str, top: str) -> bool:
+        forgetting = self._sql.forget_calls(is_root=top == root)
+        for first, last in [(top, top), _descendants_of(top)]:
+            some = {"first": first, "last": last, "count": _ENTRIES_AT_ONCE}
+            [(has_more,)] = self._writable().change(root, *_each(forgetting, some))
+            if has_more:
+                return True
+        return False
+
+    def drop_expired(self, roots: Collection[str], now: int) -> bool:
+        if now == self._swept_to:
+            return False  # One sweep covers every tree.
+        some = {"now": now, "count": DROPS_AT_ONCE}
+        [(has_more,)] = self._writable().change(None, *_each(self._sql.drop_expired(), some))
+        self._swept_to = None if has_more else now
+        return bool(has_more)
+
+    def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
         budgets_by_period: dict[str, list[str]] = {}
         for budget, period in accounts:
             budgets_by_period.setdefault(period, []).append(budget)
         queries = [
-            Statement(sql.BALANCES, {"budgets": as_json_keys(budgets), "period": period})
+            Statement(self._balances, {"budgets": to_json(budgets), "period": period})
             for period, budgets in budgets_by_period.items()
         ]
-        overdue_query = Statement(sql.HOLDS["overdue"], {"root": root})
+        overdue_query = Statement(self._sql.holds(is_overdue=True), {"root": root})
         *results, overdue = self._database.query(*queries, overdue_query)
         balances = {
-            (row[0], period): balance_of(row)
+            (row[0], period): balance_of(row[1:])
             for period, rows in zip(budgets_by_period, results, strict=True)
             for row in rows
         }
-        holds = [decode_hold(root, record) for (record,) in overdue]
-        return [balances[account] for account in accounts], holds
+        entries = [decode_entry(root, record) for (record,) in overdue]
+        return [balances[account] for account in accounts], entries
 
-    def find(self, root: str, hold_id: str) -> tuple[Stage, Hold | None]:
-        [rows] = self._database.query(Statement(sql.FIND, {"root": root, "id": hold_id}))
-        stage, record = rows[0]
-        return stage, decode_hold(root, record) if record else None
+    def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
+        query = Statement(self._sql.holds(is_overdue=which == "overdue"), {"root": root})
+        [rows] = self._database.query(query)
+        return [decode_entry(root, record) for (record,) in rows]
 
-    def holds(self, root: str, which: Literal["live", "overdue", "lapsed"]) -> list[Hold]:
-        [rows] = self._database.query(Statement(sql.HOLDS[which], {"root": root}))
-        return [decode_hold(root, record) for (record,) in rows]
+    def journal(
+        self, root: str, budget: str, since: float, until: float, run_id: str | None
+    ) -> Iterator[Entry]:
+        if not self._database.has_journal():
+            return
+        sql = self._sql.journal(by_run=run_id is not None)
+        page = {"budget": budget, "time": microseconds(since), "until": microseconds(until)}
+        page |= {"id": "", "count": _ENTRIES_AT_ONCE}
+        page["run_id"] = self._database.encode_name(indexed_run_id(run_id or ""))
+        while True:
+            rows = sorted(self._listed(Statement(sql, page)))
+            for _, _, revision, record in rows:
+                entry = decode_entry(root, record, revision) if record else None
+                if entry and entry.details and run_id in (None, entry.details.run_id):
+                    yield entry
+            if run_id is not None or len(rows) < _ENTRIES_AT_ONCE:
+                return
+            page["time"], page["id"] = rows[-1][:2]
 
     def sums(
         self,
@@ -92,43 +168,81 @@ class SqlStore:
         depth: int | None,
     ) -> Iterator[Row]:
         span = {"first_day": first_day, "last_day": last_day, "hour": hour}
-        summing = Statement(sql.sums(by), span)
+        summing = Statement(self._sql.sums(by), span)
         yield from self._rows(summing, [budget])
         if depth == 0:
             return
         if not by and hour is None:
             summing = self._totals_instead(summing, budget) or summing
-        for page in self._pages(*descendants_of(budget)):
+        for page in self._pages(*_descendants_of(budget)):
             near = [key for key in page.budgets if is_near(key, budget, depth)]
             yield from self._rows(summing, near)
 
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
+        level = budget.count("/") + 1
+        dearest, children, total, is_flat = [], 0, Tally(), True
+        first, last = _descendants_of(budget)
+        while first <= last:
+            keys = {"first": first, "last": last, "count": 1, "skipped": _RANKED_AT_ONCE}
+            [(end,)] = self._listed(Statement(self._sql.budgets_with_total(), keys)) or [(last,)]
+            page = {"first": first, "last": end, "period": period, "level": level, "count": count}
+            for key, its_level, budgets, *tally in self._listed(
+                Statement(self._sql.ranking(), page)
+            ):
+                if key:
+                    dearest.append((key, join(tally)))
+                elif its_level == level:
+                    children, total = children + budgets, total.plus(join(tally))
+                else:
+                    is_flat = False
+            first = _after(end)
+        dearest.sort(key=lambda child: (-child[1].cost, child[0]))
+        return Ranking(dearest[:count], children, total, is_flat)
+
     def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
         yield from self._labelled(top, top)
-        yield from self._labelled(*descendants_of(top))
+        yield from self._labelled(*_descendants_of(top))
 
     def roots(self) -> list[str]:
         roots: list[str] = []
         first = ""
         while True:
-            page = self._page(first, LAST_CHARACTER, _LARGEST_PAGE)
+            page = self._page(first, _LAST_CHARACTER, _LARGEST_PAGE)
             roots += map(root_of, self._labels_in(page))
-            if page.last == LAST_CHARACTER:
+            if page.last == _LAST_CHARACTER:
                 return list(dict.fromkeys(roots))
             root, is_descendant, _ = page.last.partition("/")
-            first = _after(descendants_of(root)[1] if is_descendant else root)
+            first = _after(_descendants_of(root)[1] if is_descendant else root)
 
     def close(self) -> None:
         self._database.close()
 
-    def _write(self, write: Write) -> Findings:
+    def _writable(self) -> Database:
         if self._access == "read":
             raise read_only(self.identity)
-        return self._batcher.write(write)
+        return self._database
+
+    def _listed(self, query: Statement) -> Rows:
+        return self._database.query(query, is_listing=True)[0]
+
+    def _taking_out_rows(
+        self, page: dict[str, Any], days: Mapping[str, Sequence[str]]
+    ) -> list[Statement]:
+        """Each total is updated once, for all the days that it has. They follow one another."""
+        days_by_period: dict[str, list[str]] = {}
+        for day, periods in days.items():
+            for period in periods:
+                days_by_period.setdefault(period, []).append(day)
+        statements = [
+            Statement(self._sql.subtract_rows(), page | _span(its_days) | {"period": period})
+            for period, its_days in days_by_period.items()
+        ]
+        of_all_days = [self._sql.subtract_rows(from_hours=True), self._sql.delete_rows()]
+        return statements + _each(of_all_days, page | _span(days))
 
     def _rows(self, summing: Statement, budgets: Sequence[str]) -> Iterator[Row]:
         decode = self._database.decode_name
-        [rows] = self._database.query(_for_page(summing, budgets), is_listing=True)
-        for key, day, model, step, *tally in rows:
+        for key, day, model, step, *tally in self._listed(_for_page(summing, budgets)):
             yield Row(key, day, decode(model), decode(step), join(tally))
 
     def _totals_instead(self, summing: Statement, top: str) -> Statement | None:
@@ -138,7 +252,7 @@ class SqlStore:
         """
         first_month, last_month = (summing.parameters[end][:7] for end in ("first_day", "last_day"))
         for period in [first_month, ALL_TIME] if first_month == last_month else [ALL_TIME]:
-            reading = Statement(sql.LIVE_TOTALS, {"period": period})
+            reading = Statement(self._sql.live_totals(), {"period": period})
             queries = _for_page(summing, [top]), _for_page(reading, [top])
             sums, totals = self._database.query(*queries, is_listing=True)
             if totals and _tallies(sums) == _tallies(totals):
@@ -152,8 +266,8 @@ class SqlStore:
 
     def _labels_in(self, page: _Page) -> dict[str, str | None]:
         """Every budget in the page's range, with its stored label if it has one."""
-        keys = {"first_budget": page.first, "last_budget": page.last}
-        queries = Statement(sql.OTHER_BUDGETS, keys), Statement(sql.LABELS, keys)
+        keys = {"first": page.first, "last": page.last}
+        queries = Statement(self._sql.other_budgets(), keys), Statement(self._sql.labels(), keys)
         others, labels = self._database.query(*queries, is_listing=True)
         return dict.fromkeys([*page.budgets, *(key for (key,) in others)]) | dict(labels)
 
@@ -171,14 +285,32 @@ class SqlStore:
             size = min(size * 2, _LARGEST_PAGE) if is_quick else max(size // 2, _FIRST_PAGE)
 
     def _page(self, first: str, last: str, size: int) -> _Page:
-        keys = {"first_budget": first, "last_budget": last, "count": size}
-        [rows] = self._database.query(Statement(sql.BUDGETS_WITH_TOTAL, keys), is_listing=True)
+        keys = {"first": first, "last": last, "count": size, "skipped": 0}
+        rows = self._listed(Statement(self._sql.budgets_with_total(), keys))
         budgets = [key for (key,) in rows]
         return _Page(first, budgets[-1] if len(budgets) == size else last, budgets)
 
 
+def _each(sqls: Iterable[str], parameters: Mapping[str, Any]) -> list[Statement]:
+    return [Statement(sql, parameters) for sql in sqls]
+
+
+def _page_of(budgets: Sequence[str]) -> dict[str, Any]:
+    first, last = min(budgets, default=""), max(budgets, default="")
+    return {"budgets": to_json(budgets), "first": first, "last": last}
+
+
+def _span(days: Collection[str]) -> dict[str, Any]:
+    return {"first_day": min(days), "last_day": max(days)}
+
+
+def _descendants_of(budget: str) -> tuple[str, str]:
+    """The first and last key that a descendant can have."""
+    return f"{budget}/", f"{budget}/{_LAST_CHARACTER}"
+
+
 def _for_page(query: Statement, budgets: Sequence[str]) -> Statement:
-    return Statement(query.sql, {**query.parameters, **page_of(budgets)})
+    return Statement(query.sql, {**query.parameters, **_page_of(budgets)})
 
 
 def _tallies(rows: Rows) -> list[Tally]:
@@ -188,16 +320,3 @@ def _tallies(rows: Rows) -> list[Tally]:
 def _after(key: str) -> str:
     """The start of the range that follows this key. A space sorts before all that keys hold."""
     return key + " "
-
-
-_stores: weakref.WeakSet[SqlStore] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    # The writes that were waiting are the parent's, and so are the threads that were sending.
-    for store in list(_stores):
-        store._batcher = Batcher(store._database, store._timeout)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,38 +1,50 @@
 -- The start of every script. scripts.py joins these files, so each sees the locals of those before.
 -- KEYS are all the keys that a script may touch, and ARGV[1] is its request.
--- A script replies with a status and a value: 'ok', 'format', 'declare' or 'lost'.
+-- A script replies with a status and a value. With any status but 'ok', it has changed nothing:
 -- Redis cannot roll back, so each script makes all its checks before its first write.
 local call = redis.call
 local request = cjson.decode(ARGV[1])
-local PREFIX = string.match(KEYS[1], '^(.*)format$')
+local FORMAT = KEYS[1]
+local PREFIX = string.sub(FORMAT, 1, -#'format' - 1)
 
 local function key(name) return PREFIX .. name end
-local function name_of(full_key) return string.sub(full_key, #PREFIX + 1) end
-local function kind_of(name) return string.match(name, '^[^:]*') end
 
--- Calls a command for many entries, of which Lua can pass only a few thousand at once.
--- If it replies for each entry, this returns those replies.
-local function call_in_parts(command, target, entries)
-  local replies = {}
-  for first = 1, #entries, 1000 do
-    local part = call(command, target, unpack(entries, first, math.min(first + 999, #entries)))
-    if type(part) == 'table' then
-      for i = 1, #part do replies[first + i - 1] = part[i] end
-    end
-  end
-  return replies
-end
-
-local FORMAT, INVENTORY, EXPIRY = key('format'), key('inventory'), key('expiry')
+local BUDGETS, LABELS, EXPIRY = key('budgets'), key('labels'), key('expiry')
 local HOLDS, LEASES, RESERVED = key('holds'), key('leases'), key('reserved')
-local ENDED, ENDED_EARLIER = key('ended'), key('ended-earlier')
-local LAPSED, LAPSED_SHARES, LAPSED_ORDER = key('lapsed'), key('lapsed-shares'), key('lapsed-order')
-local BUDGETS, LABELS = key('budgets'), key('labels')
 local OVERRIDES, RECEIPTS = key('overrides'), key('receipts')
+local SENDERS, SENDERS_SEEN = key('senders'), key('senders-seen')
+local REVISABLE = {
+  key('estimates'), key('estimates-earlier'), key('provisional'), key('provisional-earlier'),
+}
+
+local format = redis.pcall('GET', FORMAT)
+if format ~= VERSION and format ~= '1' and (format or call('EXISTS', unpack(KEYS)) > 0) then
+  return {'format', type(format) == 'string' and string.match(format, '^%d+$') or ''}
+end
 
 -- Leases follow the server's clock, in milliseconds, so the callers' clocks need not agree.
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Over maxmemory, Redis refuses a script whose first write adds data, and lets any other finish.
+-- So a script that adds data calls this first, and then makes all its changes or none.
+local function begin_writing()
+  call('SET', FORMAT, VERSION)
+  if format == '1' then
+    -- Only format 1's workers need these, and the new version has just shut them out.
+    call('UNLINK', key('inventory'), key('lapsed'), key('lapsed-shares'), key('lapsed-order'))
+    call('ZREM', BUDGETS, '!:sealed')
+  end
+end
+
+-- The names of the keys of days and periods that may be dropped by this time, in seconds.
+local function dated_names(time, most)
+  local names = {}
+  for _, dated in ipairs(call('ZRANGEBYSCORE', EXPIRY, '-inf', time, 'LIMIT', 0, most)) do
+    names[#names + 1] = string.match(dated, '}:(.*)') -- Format 1 also has a member that is no key.
+  end
+  return names
+end
 
 -- Money is two numbers, high * LIMB + low with 0 <= low < LIMB, as Lua is exact only to 2^53.
 -- A tally is two amounts of money and nine counts.
@@ -54,7 +66,7 @@ end
 -- Adds a packed tally to a table of thirteen numbers. A report does this for millions of rows,
 -- which is why it has no loop.
 local function add_tally(sum, packed)
-  local a, b, c, d, e, f, g, h, i, j, k, l, m = struct.unpack(TALLY, packed)
+  local a, b, c, d, e, f, g, h, i, j, k, l, m = struct.unpack(TALLY, packed or ZERO)
   sum[1], sum[2] = carry(sum[1] + a, sum[2] + b)
   sum[3], sum[4] = carry(sum[3] + c, sum[4] + d)
   sum[5], sum[6], sum[7] = sum[5] + e, sum[6] + f, sum[7] + g
@@ -64,14 +76,24 @@ local function add_tally(sum, packed)
 end
 
 local function no_tally() return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0} end
-local function pack_tally(numbers) return struct.pack(TALLY, unpack(numbers, 1, 13)) end
+local function pack_tally(numbers) return struct.pack(TALLY, unpack(numbers)) end
 
--- Adds an amount to each of these fields. One that comes to zero is removed.
-local function add_money(hash, fields, amount)
+-- Takes a packed tally off a total or a row, unless that has expired or been cleared since.
+local function subtract_tally(hash, field, packed)
+  local stored = call('HGET', hash, field)
+  if not stored then return end
+  local negative = add_tally(no_tally(), packed)
+  for place, number in ipairs(negative) do negative[place] = -number end
+  local rest = add_tally(negative, stored)
+  if rest[1] >= 0 then call('HSET', hash, field, pack_tally(rest)) end
+end
+
+-- Adds an amount to each of these fields. One that comes to zero or less is removed.
+local function add_money(hash, fields, amount_high, amount_low)
   local changed, emptied = {}, {}
   for i, stored in ipairs(call('HMGET', hash, unpack(fields))) do
-    local high, low = plus(stored, amount[1], amount[2])
-    if high == 0 and low == 0 then
+    local high, low = plus(stored, amount_high, amount_low)
+    if high < 0 or high + low == 0 then
       emptied[#emptied + 1] = fields[i]
     else
       changed[#changed + 1] = fields[i]
@@ -80,12 +102,6 @@ local function add_money(hash, fields, amount)
   end
   if changed[1] then call('HSET', hash, unpack(changed)) end
   if emptied[1] then call('HDEL', hash, unpack(emptied)) end
-end
-
-local function add_reserved(budget, periods, amount)
-  local fields = {}
-  for i, period in ipairs(periods) do fields[i] = budget .. ' ' .. period end
-  add_money(RESERVED, fields, amount)
 end
 
 -- An account's tally, reserved amount, override and credits, each packed or false.
@@ -98,36 +114,5 @@ local function balance(budget, period)
   }
 end
 
-local function stage_of(id)
-  if call('HEXISTS', HOLDS, id) == 1 then return 'open' end
-  if call('HEXISTS', LAPSED, id) == 1 then return 'lapsed' end
-  local is_ended = call('SISMEMBER', ENDED, id) == 1 or call('SISMEMBER', ENDED_EARLIER, id) == 1
-  return is_ended and 'ended' or 'new'
-end
-
--- Each share of a lapsed hold is an entry "budget day hour id". The first release's reset removes
--- these entries and leaves the hold's record as it is.
-local function shares_in(record)
-  local id, _, _, _, estimate = unpack(cjson.decode(record))
-  local day, hour, _, _, _, _, tallies = unpack(estimate)
-  local shares = {}
-  for i, tally in ipairs(tallies) do shares[i] = table.concat({tally[1], day, hour, id}, ' ') end
-  return shares
-end
-
-local function shares_left(record)
-  local left = {}
-  for _, share in ipairs(shares_in(record)) do
-    if call('ZSCORE', LAPSED_SHARES, share) then left[#left + 1] = share end
-  end
-  return left
-end
-
--- The names of the keys that belong to one day or period.
-local function dated_names()
-  local names = {}
-  for _, dated in ipairs(call('ZRANGE', EXPIRY, 0, -1)) do
-    if dated ~= SEAL then names[#names + 1] = name_of(dated) end
-  end
-  return names
-end
+-- The range of a sorted set's members that start with these words and a space. "!" follows " ".
+local function starting_with(words) return '[' .. words .. ' ', '(' .. words .. '!' end

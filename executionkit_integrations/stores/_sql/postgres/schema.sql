@@ -6,13 +6,15 @@
 --
 -- An index with a WHERE clause serves only statements that test that column. That leaves the
 -- planner no wrong choice to make, and then keep, while a table is still empty.
+--
+-- A database that publishes all its tables can change one with no primary key only if it has a
+-- REPLICA IDENTITY. Each paragraph below makes one table, and is run if that table is missing.
 
-CREATE TABLE executionkit_format (budget_format integer PRIMARY KEY);
-INSERT INTO executionkit_format VALUES (1);
-
-CREATE FUNCTION executionkit_rest(text) RETURNS bytea LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+CREATE OR REPLACE FUNCTION executionkit_rest(text) RETURNS bytea LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT CASE WHEN length($1) > 600 THEN sha256(decode($1, 'escape')) ELSE '' END
 $$;
+
+CREATE TABLE executionkit_format (budget_format integer PRIMARY KEY);
 
 CREATE TABLE executionkit_totals (
     budget text COLLATE "C", period text COLLATE "C",
@@ -26,6 +28,7 @@ CREATE TABLE executionkit_totals (
 CREATE UNIQUE INDEX ON executionkit_totals (left(budget, 600), period, executionkit_rest(budget));
 CREATE INDEX ON executionkit_totals (left(budget, 600)) WHERE period = 'all';
 CREATE INDEX ON executionkit_totals (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_totals REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_spending (
     budget text COLLATE "C", day text COLLATE "C", hour bigint,
@@ -41,6 +44,7 @@ CREATE UNIQUE INDEX ON executionkit_spending (
     executionkit_rest(budget), executionkit_rest(model), executionkit_rest(step)
 );
 CREATE INDEX ON executionkit_spending (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_spending REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_steps (
     root text COLLATE "C", day text COLLATE "C", step text COLLATE "C", keep_until bigint
@@ -49,6 +53,7 @@ CREATE UNIQUE INDEX ON executionkit_steps (
     left(root, 600), day, left(step, 600), executionkit_rest(root), executionkit_rest(step)
 );
 CREATE INDEX ON executionkit_steps (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_steps REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_claims (
     budget text COLLATE "C", period text COLLATE "C", name text COLLATE "C",
@@ -58,12 +63,15 @@ CREATE UNIQUE INDEX ON executionkit_claims (
     left(budget, 600), period, name, executionkit_rest(budget)
 );
 CREATE INDEX ON executionkit_claims (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_claims REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_labels (budget text COLLATE "C", label text);
 CREATE UNIQUE INDEX ON executionkit_labels (left(budget, 600), executionkit_rest(budget));
+ALTER TABLE executionkit_labels REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_overrides (budget text COLLATE "C", cap_high bigint, cap_low bigint);
 CREATE UNIQUE INDEX ON executionkit_overrides (left(budget, 600), executionkit_rest(budget));
+ALTER TABLE executionkit_overrides REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_credits (
     budget text COLLATE "C", period text COLLATE "C",
@@ -71,35 +79,31 @@ CREATE TABLE executionkit_credits (
 );
 CREATE UNIQUE INDEX ON executionkit_credits (left(budget, 600), period, executionkit_rest(budget));
 CREATE INDEX ON executionkit_credits (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_credits REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_receipts (budget text COLLATE "C", id text COLLATE "C");
 CREATE UNIQUE INDEX ON executionkit_receipts (left(budget, 600), id, executionkit_rest(budget));
+ALTER TABLE executionkit_receipts REPLICA IDENTITY FULL;
 
 CREATE TABLE executionkit_holds (
     root text COLLATE "C", id text COLLATE "C", lease_end double precision, record text
 );
 CREATE INDEX ON executionkit_holds (id);
 CREATE INDEX ON executionkit_holds (left(root, 600), lease_end) WHERE lease_end IS NOT NULL;
-
-CREATE TABLE executionkit_lapsed (
-    position bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    root text COLLATE "C", id text COLLATE "C", record text
-);
-CREATE UNIQUE INDEX ON executionkit_lapsed (left(root, 600), id, executionkit_rest(root));
-
-CREATE TABLE executionkit_ended (
-    position bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    root text COLLATE "C", id text COLLATE "C"
-);
-CREATE UNIQUE INDEX ON executionkit_ended (left(root, 600), id, executionkit_rest(root));
-
--- Without this, a database that publishes all its tables could not change those with no primary key.
-ALTER TABLE executionkit_totals REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_spending REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_steps REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_claims REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_labels REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_overrides REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_credits REPLICA IDENTITY FULL;
-ALTER TABLE executionkit_receipts REPLICA IDENTITY FULL;
 ALTER TABLE executionkit_holds REPLICA IDENTITY FULL;
+
+CREATE TABLE executionkit_entries (
+    position bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    id text COLLATE "C" UNIQUE, revision bigint, keep_until bigint,
+    time bigint, day text COLLATE "C", hour bigint, model text COLLATE "C", step text COLLATE "C",
+    run_id text COLLATE "C", record text
+);
+CREATE INDEX ON executionkit_entries (keep_until) WHERE keep_until IS NOT NULL;
+CREATE INDEX ON executionkit_entries (run_id) WHERE run_id IS NOT NULL;
+
+CREATE TABLE executionkit_shares (
+    budget text COLLATE "C", time bigint, id text COLLATE "C", keep_until bigint, tally bigint[]
+);
+CREATE INDEX ON executionkit_shares (left(budget, 600), time, id);
+CREATE INDEX ON executionkit_shares (keep_until) WHERE keep_until IS NOT NULL;
+ALTER TABLE executionkit_shares REPLICA IDENTITY FULL;

@@ -20,7 +20,7 @@ def settings_of(url: str) -> dict[str, str]:
     # libpq's own errors quote the URL, so ours is raised with none of them behind it.
     with suppress(psycopg.Error, UnicodeError):
         settings = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-    if settings is None or "\0" in url or _has_stray_password(url, settings):
+    if settings is None or "\0" in url or _has_misread_password(url, settings):
         raise ValueError(_BAD_URL)
     return settings
 
@@ -41,7 +41,7 @@ def identity_of(settings: dict[str, str]) -> str:
     return f"postgresql://{host}:{port}/{database}?{'&'.join(extras)}".removesuffix("?")
 
 
-def _has_stray_password(url: str, settings: dict[str, str]) -> bool:
+def _has_misread_password(url: str, settings: dict[str, str]) -> bool:
     """Whether part of a password may have been read as a setting that messages show."""
     ports = settings.get("port", "").split(",")
     if not all(port.isdecimal() and int(port) < 2**16 for port in ports if port):

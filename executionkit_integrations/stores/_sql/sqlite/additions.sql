@@ -1,4 +1,4 @@
--- Tables that format 1 gained later. Earlier releases ignore them, and their files lack them.
+-- The tables that the first release's files lack.
 
 CREATE TABLE overrides (budget TEXT PRIMARY KEY, cap_high INTEGER, cap_low INTEGER) WITHOUT ROWID;
 

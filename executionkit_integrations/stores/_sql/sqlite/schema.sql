@@ -1,5 +1,6 @@
--- Format 1. Money is in 1e-12, and each amount is high * 10^15 + low.
--- Times are seconds since the epoch. A budget is its percent-encoded names joined by "/".
+-- The counters. journal.sql adds to them. Money is in 1e-12, and each amount is
+-- high * 10^15 + low. Times are seconds since the epoch.
+-- A budget is its percent-encoded names joined by "/".
 
 CREATE TABLE totals (
     budget TEXT, period TEXT,
@@ -33,6 +34,7 @@ CREATE TABLE steps (
 ) WITHOUT ROWID;
 CREATE INDEX steps_by_age ON steps (keep_until);
 
+-- The marks of alerts that have fired.
 CREATE TABLE claims (
     budget TEXT, period TEXT, name TEXT, token TEXT, keep_until INTEGER,
     PRIMARY KEY (budget, period, name)
@@ -41,13 +43,8 @@ CREATE INDEX claims_by_age ON claims (keep_until) WHERE keep_until IS NOT NULL;
 
 CREATE TABLE labels (budget TEXT PRIMARY KEY, label TEXT) WITHOUT ROWID;
 
+-- The open entries.
 CREATE TABLE holds (
     root TEXT, id TEXT, lease_end REAL, record TEXT, PRIMARY KEY (root, id)
 ) WITHOUT ROWID;
 CREATE INDEX holds_by_lease ON holds (lease_end);
-
--- The latest holds that lapsed, and the latest calls that ended.
-CREATE TABLE lapsed (
-    position INTEGER PRIMARY KEY, root TEXT, id TEXT, record TEXT, UNIQUE (root, id)
-);
-CREATE TABLE ended (position INTEGER PRIMARY KEY, root TEXT, id TEXT, UNIQUE (root, id));

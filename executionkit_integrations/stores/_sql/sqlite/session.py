@@ -16,7 +16,15 @@ from ...._values.warn import logger
 from ..._errors import unavailable
 from ..._format import FORMAT_VERSION
 from .files import Files, files_at, log_size, salvage
-from .layout import FOREIGN, UnusableFileError, add_stand_ins, add_tables, layout_of
+from .layout import (
+    FOREIGN,
+    UnusableFileError,
+    add_stand_ins,
+    create,
+    format_of,
+    lacks_additions,
+    migrate,
+)
 
 LOG_BYTES = 2**22  # A longer log is copied into the file, and then cut back to this size.
 
@@ -39,7 +47,7 @@ class _FilesLostError(Exception):
 
 
 class Session:
-    """One connection, opened on first use, that threads take turns on."""
+    """One connection, opened on first use, that threads use one at a time."""
 
     def __init__(self, path: str, timeout: float, *, is_writer: bool, may_create: bool) -> None:
         self._path = path
@@ -51,11 +59,19 @@ class Session:
         self._db: sqlite3.Connection | None = None
         self._files: Files | None = None  # Those that the connection has open.
         self._has_stand_ins = False
+        self._is_durable: bool | None = None  # As the connection is set.
         with _sessions_lock:
             _sessions.add(self)
 
-    def run(self, work: Callable[[sqlite3.Connection], T], deadline: float) -> T:
-        """Do the work in one transaction, once the file is free."""
+    def run(
+        self, work: Callable[[sqlite3.Connection], T], deadline: float, is_durable: bool = False
+    ) -> T:
+        """Do the work in one transaction, once the file is free.
+
+        Args:
+            is_durable: Wait for the disk. Otherwise a commit outlives its process, but perhaps
+                not a power cut.
+        """
         began = time.monotonic()
         has_lost_files = False
         while True:
@@ -63,19 +79,19 @@ class Session:
                 if self._db is None or has_lost_files:
                     _let_go_of_lost_files(self._path)
                 with self._lock:
-                    return self._transact(work)
+                    return self._transact(work, is_durable)
             except _FilesLostError:
                 if time.monotonic() >= deadline:
                     raise self._unavailable("its files were deleted or replaced in use") from None
                 has_lost_files = True
                 continue
-            except (sqlite3.Error, OSError, OverflowError, UnusableFileError) as error:
+            except (sqlite3.Error, OSError, UnusableFileError) as error:
                 if not _is_busy(error):
                     cause = FOREIGN if _code(error) == sqlite3.SQLITE_NOTADB else str(error)
                     self.close()
                     raise self._unavailable(cause) from error
                 if time.monotonic() >= deadline:
-                    raise self.locked() from error
+                    raise self._locked() from error
             time.sleep(_jitter.random() * _longest_pause(waited=time.monotonic() - began))
 
     def checkpoint_if_due(self) -> None:
@@ -100,7 +116,7 @@ class Session:
                 self._salvage()
             self._disconnect()
 
-    def locked(self) -> StoreUnavailableError:
+    def _locked(self) -> StoreUnavailableError:
         return self._unavailable(
             f"it stayed locked for {self._timeout:g} s. End the transaction that holds it, "
             "or raise store_timeout"
@@ -109,18 +125,22 @@ class Session:
     def __del__(self) -> None:
         self._disconnect()
 
-    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _transact(self, work: Callable[[sqlite3.Connection], T], is_durable: bool) -> T:
         db = self._db or self._connect()
         if db.in_transaction:
             # The garbage collector can close a stream, and so use the store, at any point.
             raise self._unavailable("this thread is in the middle of another transaction")
+        if is_durable != self._is_durable:
+            db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            self._is_durable = is_durable
         try:
             db.execute("BEGIN IMMEDIATE" if self._is_writer else "BEGIN")
             if self._has_lost_its_files():
                 raise _FilesLostError
-            # A newer release may have taken the file over since we opened it.
-            if db.execute("PRAGMA user_version").fetchone()[0] != FORMAT_VERSION:
-                layout_of(db, self._path)
+            # Another release may have written the file since we opened it.
+            is_current = db.execute("PRAGMA user_version").fetchone()[0] == FORMAT_VERSION
+            if not is_current and format_of(db, self._path) and self._is_writer:
+                migrate(db)
             result = work(db)
             db.execute("COMMIT")
         except BaseException:
@@ -149,22 +169,19 @@ class Session:
         )
 
     def _prepare(self, db: sqlite3.Connection) -> None:
-        layout = layout_of(db, self._path)
-        if layout == "empty" and not self._may_create:
-            raise UnusableFileError("the file is empty. No budget has used it yet")
-        self._has_stand_ins = layout == "without additions" and not self._is_writer
+        if not format_of(db, self._path):
+            if not self._may_create:
+                raise UnusableFileError("the file is empty. No budget has used it yet")
+            create(db, self._path)
+        self._has_stand_ins = not self._is_writer and lacks_additions(db)
         if self._has_stand_ins:
             add_stand_ins(db)
-        elif layout != "complete":
-            add_tables(db, self._path)
         self._start_log(db)
 
     def _start_log(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA journal_mode = WAL").fetchall()
         db.execute("PRAGMA wal_autocheckpoint = 0").fetchall()  # See `checkpoint_if_due`.
         db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}").fetchall()
-        # Every commit outlives its process. Only checkpoints wait for the disk.
-        db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA user_version").fetchall()  # The first read opens the log.
         self._files = files_at(self._path)
 
@@ -188,7 +205,7 @@ class Session:
         with self._lock:
             db = self._db
             if db and not db.in_transaction:
-                self._db = self._files = None
+                self._db = self._files = self._is_durable = None
                 db.close()
 
     def _unavailable(self, cause: str) -> StoreUnavailableError:
@@ -202,11 +219,11 @@ class ReadOnlySession(Session):
     Such a file is read as immutable instead, and read again if a writer came meanwhile.
     """
 
-    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _transact(self, work: Callable[[sqlite3.Connection], T], is_durable: bool) -> T:
         while True:
             state = self._resting_state()
             try:
-                result = super()._transact(work)
+                result = super()._transact(work, is_durable)
             except sqlite3.DatabaseError:
                 if state == self._resting_state():
                     raise
