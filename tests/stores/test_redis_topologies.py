@@ -154,7 +154,7 @@ def test_a_sentinels_password_is_never_shown(tmp_path, server):
     assert PASSWORD not in texts_of(caught.value)
 
 
-def test_a_cost_outlasts_a_credential_provider_that_fails(tmp_path_factory):
+def test_a_cost_outlasts_a_credential_provider_that_fails(tmp_path_factory, caplog):
     class Vault(redis.CredentialProvider):
         is_up = False
 
@@ -168,11 +168,12 @@ def test_a_cost_outlasts_a_credential_provider_that_fails(tmp_path_factory):
     with RedisServer(directory, "--unixsocket", path, "--requirepass", PASSWORD):
         tracker = CostTracker(store=redis.Redis(unix_socket_path=path, credential_provider=vault))
         tracker.charge(2)
-        with pytest.raises(StoreUnavailableError, match="KeyError") as caught:
+        with pytest.raises(StoreUnavailableError) as caught:
             tracker.status()
         vault.is_up = True
         assert eventually(tracker.status).total_cost == 2
-    assert PASSWORD not in texts_of(caught.value)
+    assert "its client raised KeyError" in caplog.text
+    assert PASSWORD not in caplog.text + texts_of(caught.value)
 
 
 @pytest.mark.parametrize(
