@@ -8,12 +8,12 @@ from urllib.parse import quote
 from ..._values.usage import Tally
 from .._format import LIMB, decode_entry, encode_entry, encode_label, join, periods_of, split
 from .._types import OPEN, Balance, Entry, Label, Limit, Write
-from .scripts import ENTRY_NAMES, period_names, row_names
+from .scripts import BUDGET_NAMES, REVISABLE_NAMES, WRITE_NAMES, period_names, row_names
 
 Fields = dict[str, object]
 
-_MONEY = struct.Struct("<2d")
 TALLY = struct.Struct("<13d")
+_BALANCE = struct.Struct("<19d")  # A tally and three amounts.
 
 
 def fields(**values: object) -> Fields:
@@ -32,12 +32,19 @@ def word(text: str) -> str:
 
 def names_for(writes: Sequence[Write]) -> list[str]:
     """The keys that these writes may touch."""
-    slots = {write.entry.slot for write in writes if write.entry}
-    periods = {limit.period for write in writes for limit in write.limits}
-    periods.update(*(slot.periods for slot in slots))
-    days = {slot.day for slot in slots}
-    steps = [f"steps:{day}" for day in days]
-    return [*ENTRY_NAMES, *period_names(periods), *row_names(days), *steps]
+    names = [*WRITE_NAMES]
+    for write in writes:
+        names += period_names(limit.period for limit in write.limits)
+        entry = write.entry
+        if entry and entry.revision == OPEN:
+            continue
+        names += BUDGET_NAMES
+        if entry:
+            day, _, periods = entry.slot
+            names += [*REVISABLE_NAMES, *row_names([day]), f"steps:{day}"]
+            kind = "credits" if entry.credit else "totals"
+            names += [f"{kind}:{period}" for period in periods]
+    return list(dict.fromkeys(names))
 
 
 def write_fields(write: Write) -> Fields:
@@ -53,14 +60,14 @@ def read_tallies(packed: bytes) -> list[Tally]:
     return [join(list(map(int, numbers))) for numbers in TALLY.iter_unpack(packed)]
 
 
-def read_balance(reply: Sequence[bytes | None]) -> Balance:
-    total, reserved, override, credits = reply
-    return Balance(
-        tally=read_tallies(total)[0] if total else Tally(),
-        reserved=_read_money(reserved) if reserved else 0,
-        override=_read_money(override) if override else None,
-        credits=_read_money(credits) if credits else 0,
-    )
+def read_balances(packed: bytes) -> list[Balance]:
+    balances = []
+    for packed_numbers in _BALANCE.iter_unpack(packed):
+        numbers = list(map(int, packed_numbers))
+        reserved, credits, override = (numbers[at] * LIMB + numbers[at + 1] for at in (13, 15, 17))
+        tally = join(numbers[:13])
+        balances.append(Balance(tally, reserved, None if override < 0 else override, credits))
+    return balances
 
 
 def read_open_entry(root: str, record: bytes) -> Entry:
@@ -116,8 +123,3 @@ def _limit_fields(limit: Limit) -> Fields:
 
 def _label_fields(labels: Mapping[str, Label]) -> dict[str, str]:
     return {budget: encode_label(label) for budget, label in labels.items()}
-
-
-def _read_money(packed: bytes) -> int:
-    high, low = _MONEY.unpack(packed)
-    return int(high) * LIMB + int(low)

@@ -54,7 +54,7 @@ def sums(
     by: Collection[Grouping],
     depth: int | None,
 ) -> Iterator[Row]:
-    names = map(bytes.decode, link.run(Job(READ, root, [], {"query": "dated"})))
+    names = map(bytes.decode, link.run(Job(READ, root, ["expiry"], {"query": "dated"})))
     stored_days = (name.removeprefix("rows:") for name in names if name.startswith("rows:"))
     days = sorted(day for day in stored_days if first_day <= day <= last_day)
     if not days:
@@ -117,7 +117,7 @@ def _budget_pages(
     """The keys of the budgets within these bounds, and their fields in the hash of this name."""
     request = {"query": "budgets", "hash": name, "count": _FIELDS_AT_ONCE, **bounds}
     while True:
-        lines, joined_fields = link.run(Job(READ, root, [name], request))
+        lines, joined_fields = link.run(Job(READ, root, ["budgets", name], request))
         keys = lines.decode().splitlines()
         if keys:
             yield keys, joined_fields

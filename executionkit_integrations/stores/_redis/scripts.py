@@ -1,7 +1,8 @@
 """The scripts in lua/, and the keys that they work on.
 
 Each key's name follows `executionkit:{<root>}:`. Format 1 has the same keys down to `ended`, so
-migrating a tree only raises its `format`, which shuts older workers out.
+migrating a tree only raises its `format`, which shuts older workers out. FORMAT_1_NAMES are the
+keys that only they used.
 
 | Name | Type | Holds |
 |---|---|---|
@@ -39,15 +40,12 @@ local MAX_STEPS_PER_DAY, OTHER_STEPS = {MAX_STEPS_PER_DAY}, '{quote(OTHER_STEPS)
 """
 
 # Every script declares these. The format comes first, as common.lua reads the prefix from it.
-_COMMON_NAMES = (
-    *("format", "expiry", "budgets", "labels", "overrides", "receipts"),
-    *("holds", "leases", "reserved", "totals:all", "credits:all"),
-)
-# Those that write or remove entries also declare these.
-ENTRY_NAMES = (
-    *("ended", "ended-earlier", "estimates", "estimates-earlier"),
-    *("provisional", "provisional-earlier", "senders", "senders-seen"),
-)
+_COMMON_NAMES = ("format", "holds", "leases", "reserved", "overrides", "totals:all")
+# The others are declared only where they are needed, as redis-py takes a while over each.
+WRITE_NAMES = ("ended", "ended-earlier", "senders", "senders-seen")
+REVISABLE_NAMES = ("estimates", "estimates-earlier", "provisional", "provisional-earlier")
+BUDGET_NAMES = ("expiry", "budgets", "labels", "receipts")
+FORMAT_1_NAMES = ("inventory", "lapsed", "lapsed-shares", "lapsed-order")
 
 
 class Script:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._values.errors import StoreUnavailableError
 from .._types import SETTLED, Outcome, Write
-from .encoding import names_for, read_balance, write_fields
+from .encoding import names_for, read_balances, write_fields
 from .link import Link, OvertakenError
 from .scripts import WRITE, Job
 
@@ -68,8 +68,9 @@ class Sender:
             except StoreUnavailableError as error:
                 return [error] * len(batch)
         results: list[Result] = []
-        for write, (verdict, balances) in zip(batch, reply, strict=True):
+        for write, outcome in zip(batch, reply, strict=True):
+            verdict, _, balances = outcome.partition(b" ")
             if write.entry and write.entry.revision == SETTLED and verdict != b"overdue":
                 self._unconfirmed.pop(write.entry.id, None)
-            results.append(Outcome(verdict.decode(), list(map(read_balance, balances))))
+            results.append(Outcome(verdict.decode(), read_balances(balances)))
         return results

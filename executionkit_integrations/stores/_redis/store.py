@@ -6,15 +6,29 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any, Literal
 
+from ..._values.periods import ALL_TIME
 from .._contract import Access
 from .._errors import no_journal, read_only
 from .._format import keep_until
 from .._types import Account, Balance, Clearing, Entry, Grouping, Label, Ranking, Row, Write
 from . import listings
 from .address import Client, checked_client
-from .encoding import fields, limbs, read_balance, read_open_entry, word
+from .encoding import fields, limbs, read_balances, read_open_entry, word
 from .link import Link, UrlLink
-from .scripts import CLEAR, ENTRY_NAMES, EXPIRE, READ, SETTINGS, Job, Script, key_of, period_names
+from .scripts import (
+    BUDGET_NAMES,
+    CLEAR,
+    EXPIRE,
+    FORMAT_1_NAMES,
+    READ,
+    REVISABLE_NAMES,
+    SETTINGS,
+    WRITE_NAMES,
+    Job,
+    Script,
+    key_of,
+    period_names,
+)
 from .sender import Result, Sender
 
 
@@ -80,7 +94,8 @@ class RedisStore:
 
     def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
         parts = [part for parts in clearing.credits.values() for part in parts]
-        names = [*ENTRY_NAMES, *period_names([*clearing.periods, *clearing.credits, *parts])]
+        periods = period_names([ALL_TIME, *clearing.periods, *clearing.credits, *parts])
+        names = [*periods, *WRITE_NAMES, *REVISABLE_NAMES, *FORMAT_1_NAMES]
         has_root = root in budgets
         self._change(CLEAR, root, names, budgets=budgets, has_root=has_root, **asdict(clearing))
 
@@ -89,7 +104,7 @@ class RedisStore:
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
         self._check_writable()
-        jobs = [Job(EXPIRE, root, ENTRY_NAMES, {"now": now}) for root in roots]
+        jobs = [Job(EXPIRE, root, ["expiry", *WRITE_NAMES], {"now": now}) for root in roots]
         replies = zip(jobs, self._link.try_together(jobs), strict=True)
         have_more = [self._link.run(job) if reply is None else reply for job, reply in replies]
         return any(have_more)
@@ -97,7 +112,7 @@ class RedisStore:
     def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
         names = period_names({period for _, period in accounts})
         balances, overdue = self._query(root, "balances", names, accounts=list(accounts))
-        return list(map(read_balance, balances)), [read_open_entry(root, each) for each in overdue]
+        return read_balances(balances), [read_open_entry(root, each) for each in overdue]
 
     def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
         return [read_open_entry(root, record) for record in self._query(root, which, [])]
@@ -142,7 +157,7 @@ class RedisStore:
         self, script: Script, root: str, names: Sequence[str], /, **request: object
     ) -> bool:
         self._check_writable()
-        return bool(self._link.run(Job(script, root, names, fields(**request))))
+        return bool(self._link.run(Job(script, root, [*BUDGET_NAMES, *names], fields(**request))))
 
     def _query(self, root: str, query: str, names: Sequence[str], **arguments: object) -> Any:
         return self._link.run(Job(READ, root, names, {"query": query, **arguments}))

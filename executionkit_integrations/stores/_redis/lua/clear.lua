@@ -69,7 +69,9 @@ local function clear_all_time(budget, revisables)
 end
 
 local function forget()
-  call('ZREM', BUDGETS, unpack(budgets))
+  -- Format 1 left these behind, and some of them name budgets.
+  call('UNLINK', key('inventory'), key('lapsed'), key('lapsed-shares'), key('lapsed-order'))
+  call('ZREM', BUDGETS, '!:sealed', unpack(budgets))
   call('HDEL', LABELS, unpack(budgets))
   call('HDEL', OVERRIDES, unpack(budgets))
   for _, budget in ipairs(budgets) do call('ZREMRANGEBYLEX', RECEIPTS, starting_with(budget)) end

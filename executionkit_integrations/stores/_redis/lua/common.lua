@@ -28,14 +28,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 -- Over maxmemory, Redis refuses a script whose first write adds data, and lets any other finish.
 -- So a script that adds data calls this first, and then makes all its changes or none.
-local function begin_writing()
-  call('SET', FORMAT, VERSION)
-  if format == '1' then
-    -- Only format 1's workers need these, and the new version has just shut them out.
-    call('UNLINK', key('inventory'), key('lapsed'), key('lapsed-shares'), key('lapsed-order'))
-    call('ZREM', BUDGETS, '!:sealed')
-  end
-end
+local function begin_writing() call('SET', FORMAT, VERSION) end
 
 -- The names of the keys of days and periods that may be dropped by this time, in seconds.
 local function dated_names(time, most)
@@ -50,6 +43,7 @@ end
 -- A tally is two amounts of money and nine counts.
 local MONEY, TALLY = '<dd', '<ddddddddddddd'
 local ZERO = string.rep('\0', 13 * 8)
+local NO_MONEY, NO_OVERRIDE = struct.pack(MONEY, 0, 0), struct.pack(MONEY, -1, 0)
 
 local function carry(high, low)
   if low >= LIMB then return high + 1, low - LIMB end
@@ -104,14 +98,21 @@ local function add_money(hash, fields, amount_high, amount_low)
   if emptied[1] then call('HDEL', hash, unpack(emptied)) end
 end
 
--- An account's tally, reserved amount, override and credits, each packed or false.
+-- An account's tally, reserved amount, credits and override, each packed.
 local function balance(budget, period)
   return {
-    call('HGET', key('totals:' .. period), budget),
-    call('HGET', RESERVED, budget .. ' ' .. period),
-    call('HGET', OVERRIDES, budget),
-    call('HGET', key('credits:' .. period), budget),
+    call('HGET', key('totals:' .. period), budget) or ZERO,
+    call('HGET', RESERVED, budget .. ' ' .. period) or NO_MONEY,
+    call('HGET', key('credits:' .. period), budget) or NO_MONEY,
+    call('HGET', OVERRIDES, budget) or NO_OVERRIDE,
   }
+end
+
+-- As one string, because the client is slow to read many short ones.
+local function joined(balances)
+  local texts = {}
+  for i, parts in ipairs(balances) do texts[i] = table.concat(parts) end
+  return table.concat(texts)
 end
 
 -- The range of a sorted set's members that start with these words and a space. "!" follows " ".

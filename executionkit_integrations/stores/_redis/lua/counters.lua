@@ -1,4 +1,4 @@
--- How an entry moves the counters. writes.py says what an entry holds.
+-- How an entry moves the counters. encoding.py says what an entry holds.
 
 local function keep(dated_key, keep_until)
   if keep_until then call('ZADD', EXPIRY, 'GT', keep_until, dated_key) end

@@ -16,7 +16,7 @@ function queries.dated() return dated_names('+inf', -1) end
 function queries.balances()
   local balances = {}
   for i, account in ipairs(request.accounts) do balances[i] = balance(unpack(account)) end
-  return {balances, queries.overdue()}
+  return {joined(balances), queries.overdue()}
 end
 
 -- One page of budgets' keys, and their fields in one hash. Each list comes as one string, as the

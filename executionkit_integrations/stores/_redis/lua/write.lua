@@ -1,5 +1,5 @@
--- `Store.write` for one tree. Request: the `writes`, and what writes.py's `Sender` adds.
--- Returns each write's verdict and balances.
+-- `Store.write` for one tree. Request: the `writes`, and the fields that sender.py explains.
+-- Returns for each write its verdict, a space and its balances.
 local CHECK_EVERY_MS = 60000
 
 local stored_sender = call('HGET', SENDERS, request.sender)
@@ -22,12 +22,12 @@ for _, id in ipairs(request.unconfirmed) do unconfirmed[id] = sender.ids[id] end
 
 -- This is Limit.is_kept, which must run here for a reservation to take one round trip.
 local function is_kept(limit, stored)
-  local total, reserved, override, credits = unpack(stored)
+  local total, reserved, credits, override = unpack(stored)
   local cap = limit.max_cost
   if not limit.is_ceiling then
-    if override then cap = {plus(override, 0, 0)} end
-    local is_blocked = override and cap[1] == 0 and cap[2] == 0
-    if cap and credits and not is_blocked then cap = {plus(credits, cap[1], cap[2])} end
+    if override ~= NO_OVERRIDE then cap = {plus(override, 0, 0)} end
+    local is_blocked = override == NO_MONEY
+    if cap and not is_blocked then cap = {plus(credits, cap[1], cap[2])} end
   end
   if not cap or not limit.need then return true end
   local high, low = plus(total, plus(reserved, unpack(limit.need)))
@@ -94,15 +94,15 @@ end
 local function make(write)
   local entry = write.entry
   local revision = entry and entry.revision
-  if revision ~= LAPSED and call('ZCOUNT', LEASES, '-inf', now) > 0 then return {'overdue', {}} end
+  if revision ~= LAPSED and call('ZCOUNT', LEASES, '-inf', now) > 0 then return 'overdue ' end
   if revision == OPEN then
     local balances = balances_of(write.limits)
-    return {reserve(entry, write.limits, balances), balances}
+    return reserve(entry, write.limits, balances) .. ' ' .. joined(balances)
   end
   local verdict = entry and put(entry) or 'done'
   set_labels('HSET', write.labels)
   set_labels('HSETNX', write.default_labels)
-  return {verdict, balances_of(write.limits)}
+  return verdict .. ' ' .. joined(balances_of(write.limits))
 end
 
 begin_writing()
