@@ -244,6 +244,15 @@ def test_a_restart_loses_the_scripts_and_nothing_else(server):
     assert (balance(books), balance(books, "other")) == ((11, 0), (1, 0))
 
 
+def test_a_flushed_redis_is_a_fresh_store_in_which_a_running_call_counts(shared_redis, redis_url):
+    books = books_at(redis_url)
+    books.write(settling("done", 10))
+    reserve(books, "open")
+    shared_redis.command("FLUSHALL")
+    books.write(settling("open", 1))
+    assert (reserve(books, "next"), balance(books)) == ("done", (1, 5))
+
+
 def test_a_full_redis_refuses_whole_writes_and_still_reads_renews_and_clears(server):
     books = books_at(server.url)
     reserve(books, "open")
