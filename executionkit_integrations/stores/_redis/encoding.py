@@ -12,7 +12,7 @@ from .scripts import BUDGET_NAMES, REVISABLE_NAMES, WRITE_NAMES, period_names, r
 
 Fields = dict[str, object]
 
-TALLY = struct.Struct("<13d")
+_TALLY = struct.Struct("<13d")
 _BALANCE = struct.Struct("<19d")  # A tally and three amounts.
 
 
@@ -57,7 +57,7 @@ def write_fields(write: Write) -> Fields:
 
 
 def read_tallies(packed: bytes) -> list[Tally]:
-    return [join(list(map(int, numbers))) for numbers in TALLY.iter_unpack(packed)]
+    return [join(list(map(int, numbers))) for numbers in _TALLY.iter_unpack(packed)]
 
 
 def read_balances(packed: bytes) -> list[Balance]:

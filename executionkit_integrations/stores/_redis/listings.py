@@ -1,14 +1,14 @@
 """Long listings of one tree. Redis runs one script at a time, so they are read in short pages."""
 
-import heapq
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 from urllib.parse import unquote
 
 from ..._values.periods import slot_of
 from ..._values.usage import Tally
-from .._format import decode_label, join
+from .._format import decode_label
 from .._types import Grouping, Label, Ranking, Row, is_near
-from .encoding import TALLY, fields, read_tallies
+from .encoding import fields, read_tallies
 from .link import Link
 from .scripts import READ, SUMS, Job, row_names
 
@@ -18,29 +18,22 @@ _FIELDS_AT_ONCE = 2_000  # Of one hash. Lua can pass only a few thousand argumen
 
 def labels(link: Link, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
     for bounds in (_only(top), _below(top)):
-        for keys, records in _budget_pages(link, root, "labels", bounds):
-            yield from zip(keys, map(decode_label, records.split(b"\n")), strict=True)
+        for keys, records in _budget_pages(link, root, "labels", query="labels", **bounds):
+            yield from zip(keys, map(decode_label, records.split(b"\n")), strict=False)
 
 
 def ranking(link: Link, root: str, budget: str, period: str, count: int) -> Ranking:
-    slashes = budget.count("/") + 1
-    dearest: list[tuple[float, float, str, Sequence[float]]] = []
+    request = {"query": "ranking", "parent": budget, "most": count, **_below(budget)}
+    dearest: list[tuple[str, Tally]] = []
     children, total, is_flat = 0, Tally(), True
-    for keys, packed in _budget_pages(link, root, f"totals:{period}", _below(budget)):
-        spenders = [
-            pair for pair in zip(keys, TALLY.iter_unpack(packed), strict=True) if any(pair[1])
-        ]
-        page = {key: numbers for key, numbers in spenders if key.count("/") == slashes}
-        is_flat = is_flat and len(page) == len(spenders)
-        if page:
-            children += len(page)
-            columns = zip(*page.values(), strict=True)
-            total = total.plus(join([sum(map(int, column)) for column in columns]))
-            # A tally starts with the two limbs of its cost.
-            dearest += [(-numbers[0], -numbers[1], key, numbers) for key, numbers in page.items()]
-            dearest = heapq.nsmallest(count, dearest)
-    tallies = [(key, join(list(map(int, numbers)))) for _, _, key, numbers in dearest]
-    return Ranking(tallies, children, total, is_flat)
+    for page in _budget_pages(link, root, f"totals:{period}", **request):
+        keys, tallies, page_children, page_total, is_page_flat = page
+        dearest += zip(keys, read_tallies(tallies), strict=True)
+        children += page_children
+        total = total.plus(*read_tallies(page_total))
+        is_flat = is_flat and bool(is_page_flat)
+    dearest.sort(key=lambda child: (-child[1].cost, child[0]))
+    return Ranking(dearest[:count], children, total, is_flat)
 
 
 def sums(
@@ -94,7 +87,7 @@ def _rows_from_totals(
     link: Link, root: str, budget: str, totals: str, depth: int | None
 ) -> Iterator[Row]:
     for bounds in (_only(budget), _below(budget)):
-        for keys, packed in _budget_pages(link, root, totals, bounds):
+        for keys, packed in _budget_pages(link, root, totals, query="totals", **bounds):
             for key, tally in zip(keys, read_tallies(packed), strict=True):
                 if is_near(key, budget, depth):
                     yield Row(key, "", "", "", tally)
@@ -111,19 +104,15 @@ def _summed_rows(link: Link, job: Job) -> Iterator[Row]:
         job = job._replace(request={**job.request, "start": f"({last.decode()}"})
 
 
-def _budget_pages(
-    link: Link, root: str, name: str, bounds: dict[str, str]
-) -> Iterator[tuple[list[str], bytes]]:
-    """The keys of the budgets within these bounds, and their fields in the hash of this name."""
-    request = {"query": "budgets", "hash": name, "count": _FIELDS_AT_ONCE, **bounds}
+def _budget_pages(link: Link, root: str, name: str, **request: object) -> Iterator[list[Any]]:
+    """A query's replies for the hash of this name. Each starts with some budgets' keys."""
+    request |= {"hash": name, "count": _FIELDS_AT_ONCE}
     while True:
-        lines, joined_fields = link.run(Job(READ, root, ["budgets", name], request))
-        keys = lines.decode().splitlines()
-        if keys:
-            yield keys, joined_fields
-        if len(keys) < _FIELDS_AT_ONCE:
+        last, keys, *rest = link.run(Job(READ, root, ["budgets", name], request))
+        yield [keys.decode().splitlines(), *rest]
+        if last is None:
             return
-        request["start"] = f"({keys[-1]}"
+        request["start"] = f"({last.decode()}"
 
 
 def _only(budget: str) -> dict[str, str]:

@@ -19,14 +19,54 @@ function queries.balances()
   return {joined(balances), queries.overdue()}
 end
 
--- One page of budgets' keys, and their fields in one hash. Each list comes as one string, as the
--- client is slow to read many short ones.
-function queries.budgets()
+-- One page of budgets' keys, their fields in one hash, and the last key if more may follow.
+local function page_of_budgets()
   local page = call('ZRANGEBYLEX', BUDGETS, request.start, request.stop, 'LIMIT', 0, request.count)
   local fields = page[1] and call('HMGET', key(request.hash), unpack(page)) or {}
-  local is_labels = request.hash == 'labels'
-  for i = 1, #page do fields[i] = fields[i] or (is_labels and '' or ZERO) end
-  return {table.concat(page, '\n'), table.concat(fields, is_labels and '\n' or '')}
+  return page, fields, page[request.count] or false
+end
+
+function queries.labels()
+  local page, labels, last = page_of_budgets()
+  for i = 1, #page do labels[i] = labels[i] or '' end
+  return {last, table.concat(page, '\n'), table.concat(labels, '\n')}
+end
+
+function queries.totals()
+  local page, totals, last = page_of_budgets()
+  for i = 1, #page do totals[i] = totals[i] or ZERO end
+  return {last, table.concat(page, '\n'), table.concat(totals)}
+end
+
+-- A `Ranking` of one page of the descendants of `parent`, with at least the `most` dearest.
+function queries.ranking()
+  local page, totals, last = page_of_budgets()
+  local sum, is_flat, costs, sorted = no_tally(), true, {}, {}
+  for i, total in ipairs(totals) do
+    if total and total ~= ZERO then
+      if string.find(page[i], '/', #request.parent + 2, true) then
+        is_flat = false
+      else
+        local high, low = struct.unpack(MONEY, total)
+        costs[i] = high * LIMB + low
+        sorted[#sorted + 1] = costs[i]
+        add_tally(sum, total)
+      end
+    end
+  end
+  table.sort(sorted)
+  local least = sorted[#sorted - request.most + 1] or -1
+  -- Of equal costs the first keys win. Costs from 2^53 are rounded, so the caller compares those.
+  local ties_left = least < 2^53 and request.most or math.huge
+  local keys, tallies = {}, {}
+  for i = 1, #page do
+    local cost = costs[i] or -math.huge
+    if cost == least then ties_left = ties_left - 1 end
+    if cost > least or (cost == least and ties_left >= 0) then
+      keys[#keys + 1], tallies[#tallies + 1] = page[i], totals[i]
+    end
+  end
+  return {last, table.concat(keys, '\n'), table.concat(tallies), #sorted, pack_tally(sum), is_flat}
 end
 
 return {'ok', queries[request.query]()}
