@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NoReturn, TypeAlias
 
-from .._report.arguments import DIMENSIONS, check_query
-from .._values.money import to_units
+from .._report.arguments import DIMENSIONS, check_query, days_between
+from .._values.money import parse_amount, to_units
 from .._values.names import MAX_DEPTH, MAX_NAME_LENGTH, budget_key, check_name
 from .terminal import PROGRAM, complain
 
@@ -19,7 +19,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog=PROGRAM, description="Read what budgets have spent, and change them.")
     parser.set_defaults(new=False)
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for add_command in (_add_report, _add_cap, _add_credit, _add_forget):
+    for add_command in (
+        _add_report,
+        _add_reconcile,
+        _add_reprice,
+        _add_cap,
+        _add_credit,
+        _add_forget,
+    ):
         add_command(commands)
     options = parser.parse_args(argv)
     try:
@@ -39,6 +46,12 @@ def _check(options: argparse.Namespace) -> None:
         options.by = [name for names in options.by for name in names.split(",")]
         by = options.by or "budget"  # The tree also has a row for each budget.
         options.query = check_query(by, options.since, options.until, options.depth, options.top)
+    elif options.command == "reprice":
+        options.days = days_between(options.since, options.until)
+    elif options.command == "reconcile":
+        options.tolerance = parse_amount(options.tolerance, "--tolerance")
+        if options.tolerance > 1:
+            raise ValueError("--tolerance is a share, so at most 1. For 5%, give 0.05.")
     elif options.command == "cap" and options.amount.lower() == "none":
         options.amount = None
     elif options.command in ("cap", "credit"):
@@ -72,7 +85,7 @@ def _add_report(commands: _Commands) -> None:
         action="extend",
         default=[],
         metavar="WHAT",
-        help=f"break the total down by one or more of: {', '.join(DIMENSIONS)}",
+        help=f"one or more of {', '.join(DIMENSIONS)} and label:NAME; or call, for each call",
     )
     add("--since", metavar="YYYY-MM-DD", help="the first day, in place of the current period")
     add("--until", metavar="YYYY-MM-DD", help="the last day")
@@ -85,6 +98,42 @@ def _add_report(commands: _Commands) -> None:
         help="html is one page, with charts (default: table)",
     )
     add("--all", action="store_true", help="do not shorten a long table")
+
+
+def _add_reconcile(commands: _Commands) -> None:
+    command = _add_command(
+        commands,
+        "reconcile",
+        usage="STORE FILE [FILE ...] [options]",
+        summary="compare the store with a provider's export",
+        details="Compare OpenAI's or Anthropic's usage or cost CSVs with the store, by UTC day and "
+        "model. It exits with 3 if they differ. It never writes, and fetches nothing.",
+    )
+    add = command.add_argument
+    add("files", nargs="+", metavar="FILE", help="a CSV file from the provider's console")
+    add("--model", action="append", metavar="PATTERN", help="only these models, as in 'gpt-*'")
+    add(
+        "--tolerance",
+        default="0.01",
+        metavar="SHARE",
+        help="the share by which a figure may differ, beyond rounding to cents (default: 0.01)",
+    )
+
+
+def _add_reprice(commands: _Commands) -> None:
+    command = _add_command(
+        commands,
+        "reprice",
+        usage="STORE --rates FILE [options]",
+        summary="price stored calls again",
+        details="Price stored calls again at a file's rates, beside live workers. Charges, stated "
+        "costs and models that the file does not name are left. It is safe to repeat.",
+    )
+    add = command.add_argument
+    add("--rates", required=True, metavar="FILE", help="a TOML file of rates, as for load_rates")
+    add("--since", metavar="YYYY-MM-DD", help="the first day")
+    add("--until", metavar="YYYY-MM-DD", help="the last day")
+    add("--yes", action="store_true", help="do not ask first")
 
 
 def _add_cap(commands: _Commands) -> None:
@@ -142,7 +191,7 @@ def _add_command(
     command.add_argument(
         "--budget",
         nargs="+",
-        required=name != "report",
+        required=name in ("cap", "credit", "forget"),
         default=(),
         metavar="NAME",
         help="one budget: its names, from the top down",

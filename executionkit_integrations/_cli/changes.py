@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from .._books.books import Books
-from .._values.names import parent_of, path_of, root_of
+from .._values.names import path_of, root_of
 from ..stores._types import Label
-from .nodes import NO_LABEL, Node, calendar_named, current_period
+from .nodes import NO_LABEL, Node, calendar_named, current_period, label_of
 from .terminal import Progress, complain, confirm, show
 from .tree import no_such_budget
 from .tree_output import table_of_budget
@@ -49,7 +49,7 @@ def forget(books: Books, options: Namespace) -> None:
     key = options.budget
     if not books.exists(key):
         raise no_such_budget(key)
-    _show(books, key, _label_of(books, key), "Before")
+    _show(books, key, label_of(books, key), "Before")
     if not (options.yes or confirm(f"Forget {path_of(key)} and every budget in it, for good?")):
         raise ValueError("Nothing was forgotten. Answer yes, or add --yes.")
     with Progress("Forgetting"):
@@ -60,7 +60,7 @@ def forget(books: Books, options: Namespace) -> None:
 def _label_for_a_change(books: Books, key: str, may_be_new: bool) -> Label:
     """A child may be new, as a user can pay or be blocked before their first call."""
     if may_be_new:
-        return _label_of(books, key)
+        return label_of(books, key)
     if not books.exists(root_of(key)):
         raise ValueError(
             f"The store has no budget {path_of(root_of(key))}. Check the name. A top budget "
@@ -69,17 +69,7 @@ def _label_for_a_change(books: Books, key: str, may_be_new: bool) -> Label:
         )
     if not books.exists(key):
         complain(f"warning: The store had no budget {path_of(key)} until now. Check the name.")
-    return _label_of(books, key)
-
-
-def _label_of(books: Books, key: str) -> Label:
-    """A budget with no label has no cap or period on record, and is in its parent's time zone."""
-    # Budgets are listed in the order of their keys, so this one comes before its descendants.
-    first_key, label = next(books.budgets(key), (key, None))
-    if label and first_key == key:
-        return label
-    parent = parent_of(key)
-    return NO_LABEL._replace(timezone=_label_of(books, parent).timezone) if parent else NO_LABEL
+    return label_of(books, key)
 
 
 def _show(books: Books, key: str, label: Label, caption: str) -> Node:

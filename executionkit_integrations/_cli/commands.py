@@ -2,20 +2,23 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from .._books.books import Books
 from .._values.errors import StoreUnavailableError
 from ..stores._contract import Access
 from ..stores._open import open_store
-from . import changes, report
+from . import changes, reconcile, report, reprice
 from .arguments import parse
 from .terminal import complain
 
 _STORE_TIMEOUT = 5.0
-_COMMANDS = {
+# Each returns its exit status, or None for 0.
+_COMMANDS: dict[str, Callable[[Books, Namespace], int | None]] = {
     "report": report.report,
+    "reconcile": reconcile.reconcile,
+    "reprice": reprice.reprice,
     "cap": changes.cap,
     "credit": changes.credit,
     "forget": changes.forget,
@@ -28,17 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         store = open_store(_url_of(options.store), timeout=_STORE_TIMEOUT, access=_access(options))
         with closing(store):
-            _COMMANDS[options.command](Books(store), options)
+            return _COMMANDS[options.command](Books(store), options) or 0
     except (StoreUnavailableError, ValueError, ImportError, OSError) as error:
         complain(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _access(options: Namespace) -> Access:
-    if options.command == "report":
+    if options.command in ("report", "reconcile"):
         return "read"
     return "create" if options.new else "write"
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 
+from .._books.books import Books
 from .._report.budgets import CurrentPeriod
+from .._values.names import parent_of
 from .._values.periods import Calendar, calendar_for
 from ..stores._types import Balance, Label
 
@@ -34,15 +36,25 @@ class Node:
 
     @property
     def projected(self) -> int | None:
-        calendar = _calendar_of(self.label)
+        calendar = calendar_of(self.label)
         return calendar.projected(self.balance.spent, calendar.now(), self.label.per)
 
 
+def label_of(books: Books, key: str) -> Label:
+    """A budget with no label has no cap or period on record, and is in its parent's time zone."""
+    # Budgets are listed in the order of their keys, so this one comes before its descendants.
+    first_key, label = next(books.budgets(key), (key, None))
+    if label and first_key == key:
+        return label
+    parent = parent_of(key)
+    return NO_LABEL._replace(timezone=label_of(books, parent).timezone) if parent else NO_LABEL
+
+
 def current_period(key: str, label: Label) -> CurrentPeriod:
-    return CurrentPeriod(key, _calendar_of(label).now(), label.per)
+    return CurrentPeriod(key, calendar_of(label).now(), label.per)
 
 
-def _calendar_of(label: Label) -> Calendar:
+def calendar_of(label: Label) -> Calendar:
     """In UTC, if the label's time zone is not known here."""
     return calendar_named(label.timezone) or calendar_for("UTC")
 

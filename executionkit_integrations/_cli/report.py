@@ -5,9 +5,8 @@ from argparse import Namespace
 from .._books.books import Books
 from .._report.export import as_csv, as_json
 from .._report.html import as_html
-from .._report.report import Report
-from .._report.rows import break_down
-from .._report.table import MOST_ROWS, Table, table_of
+from .._report.report import Report, read_rows, tabulate
+from .._report.table import MOST_ROWS, Table
 from .page import overview, page_of
 from .terminal import Progress, complain, show
 from .tree import BudgetTree
@@ -31,12 +30,13 @@ def report(books: Books, options: Namespace) -> None:
 
 
 def _breakdown(books: Books, tree: BudgetTree, options: Namespace) -> str | Table:
-    breakdown = break_down(books, tree.tops(), options.query)
+    most_rows = None if options.all or options.format in ("csv", "json") else MOST_ROWS
+    breakdown = read_rows(books, tree.tops(), options.query, most_rows)
     if options.format == "csv":
         return Report(breakdown).to_csv()
     if options.format == "json":
         return Report(breakdown).to_json()
-    table = table_of(breakdown, None if options.all else MOST_ROWS)
+    table = tabulate(breakdown, most_rows)
     return page_of(f"<section>{as_html(table)}</section>") if options.format == "html" else table
 
 

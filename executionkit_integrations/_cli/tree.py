@@ -105,6 +105,11 @@ class BudgetTree:
             yield Node(key, label, Balance(sum_of(parts.pop(key, ()))))
 
 
+def top_keys(books: Books, budget: str | None) -> list[str]:
+    """The budget that was asked for, or else every top budget."""
+    return [period.budget for period in BudgetTree(books, budget, depth=0).tops()]
+
+
 def no_such_budget(key: str) -> ValueError:
     return ValueError(
         f"The store has no budget {path_of(key)}. Give its names from the top down, "

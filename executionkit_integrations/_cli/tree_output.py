@@ -78,7 +78,7 @@ def _caps(nodes: Sequence[Node]) -> list[Column]:
     ]
 
 
-def _projections(nodes: Sequence[Node]) -> list[Figures]:
+def _projections(nodes: Sequence[Node]) -> list[Column]:
     projected = [node.projected for node in nodes]
     return in_use([Figures("projected", [rounded(each) if each else "" for each in projected])])
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from .._values.periods import FIRST_DAY, LAST_DAY
 
 DIMENSIONS = ("model", "step", "budget", "day", "month")
+BY_CALL = ("call",)
+LABEL = "label:"  # And then the label's name.
 
 
 class Days(NamedTuple):
@@ -23,12 +25,19 @@ class Days(NamedTuple):
         return self.first if self.first == self.last else f"{self.first} to {self.last}"
 
 
+ALL_DAYS = Days(FIRST_DAY, LAST_DAY)
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     by: tuple[str, ...]
     days: Days | None  # None is each budget's current period.
     depth: int | None  # The levels of descendants that get rows. None is all of them.
     top: int | None  # How many of the dearest rows to keep. None is all of them.
+
+    @property
+    def needs_journal(self) -> bool:
+        return any(name not in DIMENSIONS for name in self.by)
 
 
 def check_query(by: object, since: object, until: object, depth: object, top: object) -> Query:
@@ -47,12 +56,17 @@ def _check_by(by: object) -> tuple[str, ...]:
     names = (by,) if isinstance(by, str) else by
     if not isinstance(names, Sequence):
         raise TypeError(f"by must be a name or a list of names, not {type(by).__name__}.")
-    if not names or any(name not in DIMENSIONS for name in names):
+    if tuple(names) != BY_CALL and not (names and all(map(_is_dimension, names))):
         raise ValueError(
-            "by must be 'model', 'step', 'budget', 'day' or 'month', or a list of them, "
-            f"not {by!r}."
+            "by must be 'model', 'step', 'budget', 'day', 'month' or 'label:NAME', or a list of "
+            f"them, or 'call' alone, not {by!r}."
         )
     return tuple(dict.fromkeys(names))
+
+
+def _is_dimension(name: object) -> bool:
+    is_label = isinstance(name, str) and name.startswith(LABEL) and name != LABEL
+    return is_label or name in DIMENSIONS
 
 
 def days_between(since: object, until: object) -> Days | None:

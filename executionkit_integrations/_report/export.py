@@ -27,7 +27,7 @@ def as_csv(fields: Sequence[str], rows: Iterable[dict[str, Any]]) -> str:
     text = io.StringIO()
     plain = csv.writer(text, lineterminator="\n")
     quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    plain.writerow(fields)
+    plain.writerow(map(_csv_cell, fields))
     for row in rows:
         cells = [_csv_cell(row[field]) for field in fields]
         # A reader that splits at spaces would otherwise part such a name from its apostrophe.
@@ -45,6 +45,8 @@ def as_json(rows: Iterable[dict[str, Any]]) -> str:
 def _csv_cell(value: object) -> str:
     if isinstance(value, Decimal):
         return _digits(value)
+    if isinstance(value, tuple):
+        value = ", ".join(value)
     if isinstance(value, str):
         return _without_formulas(visible(value))
     return "" if value is None else str(value)

@@ -18,7 +18,8 @@ _FIGURES = "text-align:right;white-space:nowrap"
 def as_html(table: Table) -> str:
     columns = table.columns
     headings = "".join(
-        f'<th scope="col" style="{_style(column)};border-bottom:{_RULE}">{column.heading}</th>'
+        f'<th scope="col" style="{_style(column)};border-bottom:{_RULE}">'
+        f"{escape(visible(column.heading))}</th>"
         for column in columns
     )
     count = len(columns[0].cells) - (1 if table.has_total else 0)
@@ -54,7 +55,9 @@ def _content(column: Column, index: int) -> str:
     if share is None:
         return ""
     width = max(share, 0.01) if share else 0
+    pale = column.pale[index] if column.pale else 0
+    fill = f"linear-gradient(90deg,#a8c7fa {pale:.0%},#3b82f6 0)" if pale else "#3b82f6"
     return (
         '<div style="width:7em;background:rgba(128,128,128,.2)">'
-        f'<div style="width:{width:.1%};height:.8em;background:#3b82f6"></div></div>'
+        f'<div style="width:{width:.1%};height:.8em;background:{fill}"></div></div>'
     )

@@ -1,8 +1,8 @@
 """From a store's sums to a report's rows, which add up exactly to the total."""
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
@@ -10,14 +10,17 @@ from .._books.books import Books
 from .._values.names import parent_of, path_of, root_of
 from .._values.periods import days_of
 from .._values.usage import Tally, sum_of
-from ..stores._types import Grouping, Row
-from .arguments import Days, Query
+from ..stores._types import Charge, Details, Entry, Grouping, Row, is_near
+from .arguments import LABEL, Days, Query
 from .budgets import CurrentPeriod
 
 NOT_ITEMIZED = "(not itemized)"
 
-Names = tuple[str, ...]  # A row's model, step, budget or day, in the order of `by`.
+Names = tuple[str, ...]  # A row's model, step, budget, date or label, in the order of `by`.
 Sums = dict[Names, Tally]
+_Labelled = tuple[Row, Mapping[str, str]]
+
+_NOTHING = Tally()
 
 
 class Breakdown(NamedTuple):
@@ -25,7 +28,7 @@ class Breakdown(NamedTuple):
     rows: list[tuple[Names, Tally]]
     total: Tally
     covers: str  # The time that it covers, in words. It is empty for all time.
-    has_rest: bool = False  # Whether the last row stands for the rows that `top` left out.
+    has_rest: bool = False  # Whether a row stands for the rows that `top` left out.
 
 
 def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> Breakdown:
@@ -35,10 +38,11 @@ def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> 
     sums: Sums = {}
     not_itemized = Tally()
     for period in budgets:
-        if query.days:
-            _add_rows(sums, _stored_rows(books, period, query), period.budget, query.by)
-        else:
-            not_itemized = not_itemized.plus(_add_current_period(sums, books, period, query))
+        # The total of chosen days is the sum of their rows, so only the journal can fall short.
+        may_fall_short = query.needs_journal or not query.days
+        before = total_of(books, period, query) if may_fall_short else _NOTHING
+        itemized = _add_rows(sums, _labelled_rows(books, period, query), period.budget, query.by)
+        not_itemized = not_itemized.plus(unitemized(books, period, query, before, itemized))
 
     spent = {names: tally for names, tally in sums.items() if any(tally)}
     kept = _dearest(spent, query.top)
@@ -47,7 +51,7 @@ def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> 
         rows.append(((NOT_ITEMIZED,) * len(query.by), not_itemized))
     total = sum_of(spent.values()).plus(not_itemized)
 
-    covers = _covered_time(budgets, query.days)
+    covers = covered_time(budgets, query.days)
     left_out = len(spent) + any(not_itemized) - query.top if query.top else 0
     if left_out <= 0:
         return Breakdown(query.by, rows, total, covers)
@@ -95,42 +99,70 @@ def _stored_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[
     )
 
 
-def _add_rows(sums: Sums, rows: Iterable[Row], top: str, by: Names) -> Tally:
+def entries_of(
+    books: Books, period: CurrentPeriod, query: Query
+) -> Iterator[tuple[Entry, Charge, Details]]:
+    """The journal's calls and charges in the time that the report covers."""
+    is_this_hour = query.days is None and period.per == "hour"
+    for entry in books.journal(period.budget, *(query.days or days_of(period.slot, period.per))):
+        is_in_time = not is_this_hour or entry.row_hour == period.slot.hour
+        if is_in_time and entry.charge and entry.details:
+            yield entry, entry.charge, entry.details
+
+
+def total_of(books: Books, period: CurrentPeriod, query: Query) -> Tally:
+    root = root_of(period.budget)
+    if query.days is None:
+        return books.read(root, [period.account])[0].tally
+    rows = books.sums(root, period.budget, *query.days, hour=None, by=(), depth=0)
+    return sum_of(row.tally for row in rows)
+
+
+def unitemized(
+    books: Books, period: CurrentPeriod, query: Query, total_before: Tally, itemized: Tally
+) -> Tally:
+    """The part of the total whose details are no longer stored."""
+    if itemized.calls >= total_before.calls:
+        return Tally()
+    # A settle or a reset may have come between the two reads. The lower of the totals from before
+    # and after the rows were read holds neither what was just added nor what was just cleared.
+    missing = Tally(*map(min, total_before, total_of(books, period, query))).minus(itemized)
+    return Tally(*(max(figure, 0) for figure in missing))
+
+
+def _labelled_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[_Labelled]:
+    """Rows as the store's sums have them, each with its calls' labels."""
+    if not query.needs_journal:
+        yield from ((row, {}) for row in _stored_rows(books, period, query))
+        return
+    depth = query.depth if "budget" in query.by else 0
+    for entry, charge, details in entries_of(books, period, query):
+        for key, tally in charge.tallies.items():
+            if is_near(key, period.budget, depth):
+                yield Row(key, entry.slot.day, charge.model, charge.step, tally), details.labels
+
+
+def _add_rows(sums: Sums, rows: Iterable[_Labelled], top: str, by: Names) -> Tally:
     """Add each budget's own share, and return the total of the top budget's rows.
 
     A stored row includes the budget's descendants, so children's rows are taken off their parent.
     """
-    of_top = []
-    of_children: defaultdict[Names, list[Tally]] = defaultdict(list)
-    for row in rows:
-        names = _names_of(row, row.budget, by)
+    total = _NOTHING
+    for row, labels in rows:
+        names = _names_of(row, row.budget, labels, by)
         sums[names] = sums[names].plus(row.tally) if names in sums else row.tally
         if row.budget == top:
-            of_top.append(row.tally)
+            total = total.plus(row.tally)
         else:
-            of_children[_names_of(row, parent_of(row.budget), by)].append(row.tally)
-    for names, tallies in of_children.items():
-        sums[names] = sums.get(names, Tally()).minus(sum_of(tallies))
-    return sum_of(of_top)
+            above = _names_of(row, parent_of(row.budget), labels, by)
+            sums[above] = sums.get(above, _NOTHING).minus(row.tally)
+    return total
 
 
-def _names_of(row: Row, budget: str, by: Names) -> Names:
-    derived = {"budget": budget, "month": row.day[:7]}
-    return tuple(derived[name] if name in derived else getattr(row, name) for name in by)
-
-
-def _add_current_period(sums: Sums, books: Books, period: CurrentPeriod, query: Query) -> Tally:
-    """Returns the part of the period's total that the stored rows no longer show."""
-    root = root_of(period.budget)
-    [before] = books.read(root, [period.account])
-    itemized = _add_rows(sums, _stored_rows(books, period, query), period.budget, query.by)
-    if itemized.calls >= before.tally.calls:
-        return Tally()
-    # A settle or a reset may have come between the two reads. The lower of the totals from before
-    # and after the rows were read holds neither what was just added nor what was just cleared.
-    [after] = books.read(root, [period.account])
-    missing = Tally(*map(min, before.tally, after.tally)).minus(itemized)
-    return Tally(*(max(figure, 0) for figure in missing))
+def _names_of(row: Row, budget: str, labels: Mapping[str, str], by: Names) -> Names:
+    own = {"budget": budget, "model": row.model, "step": row.step, "day": row.day}
+    own["month"] = row.day[:7]
+    return tuple(own[n] if n in own else labels.get(n.removeprefix(LABEL), "") for n in by)
 
 
 def _dearest(sums: Sums, count: int | None) -> Sums:
@@ -161,7 +193,7 @@ def _shown(names: Names, by: Names) -> Names:
     )
 
 
-def _covered_time(budgets: Sequence[CurrentPeriod], days: Days | None) -> str:
+def covered_time(budgets: Sequence[CurrentPeriod], days: Days | None) -> str:
     if days:
         return days.in_words()
     periods = {

@@ -22,7 +22,7 @@ _TOKEN_HEADINGS = {
 
 
 class Words(NamedTuple):
-    """A column of users' text, which is yet to be escaped."""
+    """A column of users' text, which is yet to be escaped. So is its heading."""
 
     heading: str
     cells: list[str]
@@ -36,6 +36,7 @@ class Figures(NamedTuple):
 class Bars(NamedTuple):
     heading: str
     cells: list[float | None]  # From 0 to 1; None for no bar.
+    pale: Sequence[float] = ()  # For each bar, the share of it that is drawn paler.
 
 
 Column = Words | Figures | Bars
@@ -48,27 +49,24 @@ class Table(NamedTuple):
     notes: Sequence[str]
 
 
-def table_of(breakdown: Breakdown, most_rows: int | None = MOST_ROWS) -> Table:
-    lines = _lines(breakdown, most_rows)
+def table_of(breakdown: Breakdown, most_rows: int | None) -> Table:
+    lines = lines_of(breakdown, most_rows)
     tallies = [tally for _, tally in lines]
     total = breakdown.total.cost or None
     row_shares = [(tally.cost, total) for tally in tallies[:-1]]
-    tokens = [
-        _tokens(heading, [getattr(tally, field) for tally in tallies])
-        for field, heading in _TOKEN_HEADINGS.items()
-    ]
+    counts = [tokens(field, tallies) for field in _TOKEN_HEADINGS]
     estimated = amounts("estimated", [tally.estimated or None for tally in tallies])
     columns: list[Column] = [
-        Words(dimension, [names[index] for names, _ in lines])
+        Words(dimension, [_cell(names, index) for names, _ in lines])
         for index, dimension in enumerate(breakdown.by)
     ]
     columns += [
         amounts("cost", [tally.cost for tally in tallies]),
         *shares("share", [*row_shares, (0, None)]),  # The total's line shows no share.
         Figures("calls", [f"{tally.calls:,}" for tally in tallies]),
-        *in_use([*tokens, estimated]),
+        *in_use([*counts, estimated]),
     ]
-    return Table(breakdown.covers, columns, True, _notes(breakdown))
+    return Table(breakdown.covers, columns, True, notes_of(breakdown))
 
 
 def amounts(heading: str, units: Sequence[int | None]) -> Figures:
@@ -76,6 +74,11 @@ def amounts(heading: str, units: Sequence[int | None]) -> Figures:
     places = _decimal_places({abs(amount) for amount in units if amount})
     cells = ["" if amount is None else f"{to_decimal(amount):,.{places}f}" for amount in units]
     return Figures(heading, cells)
+
+
+def tokens(field: str, tallies: Sequence[Tally]) -> Figures:
+    counts = [getattr(tally, field) for tally in tallies]
+    return Figures(_TOKEN_HEADINGS[field], [f"{count:,}" if count else "" for count in counts])
 
 
 def rounded(units: int) -> str:
@@ -101,29 +104,24 @@ def visible(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def in_use(columns: Sequence[Figures]) -> list[Figures]:
+def in_use(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns if any(column.cells)]
 
 
-def _lines(breakdown: Breakdown, most_rows: int | None) -> list[tuple[Names, Tally]]:
-    """The rows as a table names them, and then the total."""
-
-    def one_name(name: str) -> Names:
-        return (name, *[""] * (len(breakdown.by) - 1))
-
-    lines = []
-    for names, tally in breakdown.rows:
-        if set(names) == {NOT_ITEMIZED}:
-            lines.append((one_name(NOT_ITEMIZED), tally))
-        else:
-            lines.append((tuple(name or "(none)" for name in names), tally))
+def lines_of(breakdown: Breakdown, most_rows: int | None) -> list[tuple[Names, Tally]]:
+    """The rows that a table has room for, and the total. A line for many rows has one name."""
+    lines = [(n[:1] if set(n) == {NOT_ITEMIZED} else n, tally) for n, tally in breakdown.rows]
     if breakdown.has_rest:
         names, tally = lines.pop()
-        lines.append((one_name(names[0]), tally))
+        lines.append((names[:1], tally))
     elif most_rows and len(lines) > most_rows + 1:
         rest = [tally for _, tally in lines[most_rows:]]
-        lines[most_rows:] = [(one_name(rest_name(len(rest))), sum_of(rest))]
-    return [*lines, (one_name("total"), breakdown.total)]
+        lines[most_rows:] = [((rest_name(len(rest)),), sum_of(rest))]
+    return [*lines, (("total",), breakdown.total)]
+
+
+def _cell(names: Names, index: int) -> str:
+    return names[index] or "(none)" if index < len(names) else ""
 
 
 def _decimal_places(sizes: set[int]) -> int:
@@ -144,11 +142,7 @@ def _ratio(part: int, whole: int) -> float:
     return part / whole if whole else 1.0  # A cap of 0 is used up.
 
 
-def _tokens(heading: str, counts: Sequence[int]) -> Figures:
-    return Figures(heading, [f"{count:,}" if count else "" for count in counts])
-
-
-def _notes(breakdown: Breakdown) -> list[str]:
+def notes_of(breakdown: Breakdown) -> list[str]:
     notes = []
     if any(min(tally) < 0 for _, tally in breakdown.rows):
         notes.append("A negative row takes back what its budget's children count more than once.")

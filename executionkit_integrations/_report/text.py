@@ -10,15 +10,15 @@ _WIDEST_NAME = 64
 _GAP = "  "
 _LEFT_TO_RIGHT_MARK = "\u200e"
 
-# A bar's full and empty cells, and a rule. Old code pages lack the first set.
-_DRAWING, _ASCII_DRAWING = ("█", "░", "─"), ("#", ".", "-")
+# A bar's pale, full and empty cells, and a rule. Old code pages lack the first set.
+_DRAWING, _ASCII_DRAWING = "▒█░─", "=#.-"
 
 
 def as_text(table: Table, encoding: str) -> str:
     """The result holds only what the encoding can write."""
     can_draw = all(char.encode(encoding, "ignore") for char in _DRAWING)
-    full, empty, dash = _DRAWING if can_draw else _ASCII_DRAWING
-    columns = [_draw(column, full, empty, encoding) for column in table.columns]
+    *ink, dash = _DRAWING if can_draw else _ASCII_DRAWING
+    columns = [_draw(column, ink, encoding) for column in table.columns]
     columns = [cells for cells in columns if cells[0]]  # A column of no bars has no width.
     heading, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
     rule = dash * len(_GAP.join(cells[0] for cells in columns))
@@ -28,15 +28,14 @@ def as_text(table: Table, encoding: str) -> str:
     return "\n".join(filter(None, [table.caption, heading, rule, *lines, *notes]))
 
 
-def _draw(column: Column, full: str, empty: str, encoding: str) -> list[str]:
+def _draw(column: Column, ink: list[str], encoding: str) -> list[str]:
     """The heading and the cells, padded to one width."""
     if isinstance(column, Bars):
-        cells = ["" if share is None else _bar(share, full, empty) for share in column.cells]
+        cells = ["", *(_bar(column, index, ink) for index in range(len(column.cells)))]
     elif isinstance(column, Words):
-        cells = [_name(text, encoding) for text in column.cells]
+        cells = [_name(text, encoding) for text in (column.heading, *column.cells)]
     else:
-        cells = column.cells
-    cells = [column.heading, *cells]
+        cells = [column.heading, *column.cells]
     widths = [_width(cell) for cell in cells]
     widest = max(widths)
     if isinstance(column, Words):
@@ -44,11 +43,18 @@ def _draw(column: Column, full: str, empty: str, encoding: str) -> list[str]:
     return [cell.rjust(widest) for cell in cells]
 
 
-def _bar(share: float, full: str, empty: str) -> str:
+def _bar(bars: Bars, index: int, ink: list[str]) -> str:
+    pale, full, empty = ink
+    share = bars.cells[index]
+    if share is None:
+        return ""
     filled = round(share * _BAR_WIDTH)
     if 0 < share < 1:
         filled = min(max(filled, 1), _BAR_WIDTH - 1)
-    return full * filled + empty * (_BAR_WIDTH - filled)
+    if not bars.pale:
+        return full * filled + empty * (_BAR_WIDTH - filled)
+    # Beside two shades, a third for the empty part would be hard to tell apart.
+    return (pale * round(filled * bars.pale[index])).ljust(filled, full).ljust(_BAR_WIDTH)
 
 
 def _name(text: str, encoding: str) -> str:

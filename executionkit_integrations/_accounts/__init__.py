@@ -1,0 +1,1 @@
+"""Checks stored costs against the providers' exports, and mends them."""
