@@ -72,6 +72,8 @@ def read_export(path: str, counting: Callable[[Iterable[Cells]], Iterable[Cells]
             for figure, value in figures.items():
                 sums[figure] += value
             export.is_rounded &= figures.get("cost", 0) % CENT == 0
+    if export.first > export.last:
+        raise ValueError(f"{path} has no rows. Check the days that you exported.")
     return export
 
 

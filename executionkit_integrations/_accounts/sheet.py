@@ -40,22 +40,16 @@ class Sheet:
 
     def __init__(self, path: str, telling: Collection[str]) -> None:
         self.path = path
-        self.columns: list[str] = []
         self._line = 0
         self._conventions: dict[str, str | None] = {}  # By column.
         with self._open() as file:
             if not file.seekable():
                 raise ValueError(f"{path} is a pipe, which cannot be read twice. Give a file.")
-            for self._header_line in range(1, _MOST_TITLE_LINES + 1):
-                line = file.readline(_LONGEST_HEADER).lower()
-                for self._separator in ",;\t":
-                    names = ["_".join(re.findall(r"\w+", n)) for n in line.split(self._separator)]
-                    if any(name in telling for name in names):
-                        self.columns = names
-                        return
+            self._header_line, self._separator, self.columns = _find_header(file, telling)
 
     def __iter__(self) -> Iterator[Cells]:
-        for self._line, cells in self._rows():
+        for line, cells in self._rows():
+            self._line = line
             yield cells
 
     def day(self, cells: Cells, column: str) -> date:
@@ -122,6 +116,17 @@ class Sheet:
         clear = (read(cells.get(column, "")) for _, cells in self._rows())
         conventions = {next(iter(readings)) for readings in clear if len(readings) == 1}
         return conventions.pop() if len(conventions) == 1 else None
+
+
+def _find_header(file: TextIO, telling: Collection[str]) -> tuple[int, str, list[str]]:
+    """Its line's number, its separator and its columns."""
+    for number in range(1, _MOST_TITLE_LINES + 1):
+        line = file.readline(_LONGEST_HEADER).lower()
+        for separator in ",;\t":
+            columns = ["_".join(re.findall(r"\w+", cell)) for cell in line.split(separator)]
+            if any(column in telling for column in columns):
+                return number, separator, columns
+    return 1, ",", []
 
 
 def _numbers(text: str) -> Readings[Decimal]:

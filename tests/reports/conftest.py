@@ -5,6 +5,7 @@ import pytest
 
 from executionkit_integrations import CostTracker
 from tests.reports.calls import handler_for, spend
+from tests.reports.command_line import main
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +56,23 @@ def make_teams():
         return company
 
     return make
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def journal_url(request):
+    """A store that keeps a journal."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty directory. Returns its output, with single spaces."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_command(*arguments, status=0):
+        code = main(list(arguments))
+        text = "".join(capsys.readouterr())
+        assert code == status, text
+        return "\n".join(" ".join(line.split()) for line in text.splitlines()) + "\n"
+
+    return run_command
