@@ -19,7 +19,9 @@ Readings = Mapping[str, T]  # What a cell means under each convention that it fi
 _MOST_TITLE_LINES = 20
 _LONGEST_HEADER = 100_000
 
-_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([,'\s]\d{3})+|(?=\.\d))(\.\d*)?(e[-+]?\d{1,4})?")
+_PLAIN = r"(\d+(\.\d*)?|\.\d+)(e[-+]?\d{1,4})?"
+_IN_THOUSANDS = r"[1-9]\d{0,2}([,'\s]\d{3})+(\.\d*)?"
+_NUMBER = re.compile(f"[-+]?({_PLAIN}|{_IN_THOUSANDS})")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _CLOCK = re.compile(r"[ ,T]+\d\d?:\d\d(:\d\d)?( ?[AP]M)?$")
 _EITHER_ORDER = ("%Y/%m/%d", "%d/%b/%Y", "%d/%b/%y", "%b/%d/%Y")

@@ -131,7 +131,7 @@ def _left_out(comparison: Comparison, spend: OurSpend, exports: Sequence[Export]
             days[model, reason].append(day)
     keys = sorted(days)
     sums = [sum((spend.days[day][key[0]] for day in days[key]), Counter[str]()) for key in keys]
-    columns = [
+    columns: list[Column] = [
         Words("model", [model for model, _ in keys]),
         Words("days", [_span(days[key]) for key in keys]),
         amounts("ours", [each["cost"] for each in sums]),

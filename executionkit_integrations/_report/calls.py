@@ -24,7 +24,19 @@ from .rows import (
     total_of,
     unitemized,
 )
-from .table import Bars, Figures, Table, Words, amounts, in_use, lines_of, notes_of, shares, tokens
+from .table import (
+    Bars,
+    Column,
+    Figures,
+    Table,
+    Words,
+    amounts,
+    in_use,
+    lines_of,
+    notes_of,
+    shares,
+    tokens,
+)
 
 
 class _Call(NamedTuple):
@@ -96,7 +108,7 @@ def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
     budgets = [call.budget for call in calls]
     has_cache = total.cache_read_tokens > 0
     percentages, _ = shares("share", [(t.cost, total.cost or None) for t in tallies[:-1]])
-    columns = [
+    columns: list[Column] = [
         Words("call", [str(n) if call.time else call.call for n, call in enumerate(calls, 1)]),
         Words("time (UTC)", times),
         Words("budget", budgets if len(set(budgets) - {""}) > 1 else []),

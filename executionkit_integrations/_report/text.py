@@ -11,7 +11,7 @@ _GAP = "  "
 _LEFT_TO_RIGHT_MARK = "\u200e"
 
 # A bar's pale, full and empty cells, and a rule. Old code pages lack the first set.
-_DRAWING, _ASCII_DRAWING = "▒█░─", "=#.-"
+_DRAWING, _ASCII_DRAWING = ("▒", "█", "░", "─"), ("=", "#", ".", "-")
 
 
 def as_text(table: Table, encoding: str) -> str:
