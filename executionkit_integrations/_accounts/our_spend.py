@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from fractions import Fraction
 from typing import NamedTuple
 
 from .._books.books import Books
@@ -35,6 +36,7 @@ def read_spend(
     zones: Mapping[str, tzinfo],
     first: date,
     last: date,
+    tolerance: Fraction,
     counting: Callable[[Iterable[StoredCall]], Iterable[StoredCall]],
 ) -> OurSpend:
     """It also has the days before and after, but by the budgets' own dates.
@@ -50,10 +52,13 @@ def read_spend(
         searches = sum(reply.usage.searches for reply in details.replies if reply.usage)
         spend.add(datetime.fromtimestamp(details.time, UTC).date(), charge.model, tally, searches)
     for (budget, day, model), tally in calls.unreached.items():
-        spend.add(date.fromisoformat(day), model, tally)
-        utc_days = _utc_days(date.fromisoformat(day), zones[budget])
+        local_day = date.fromisoformat(day)
+        spend.add(local_day, model, tally)
+        utc_days = _utc_days(local_day, zones[budget])
         if len(utc_days) > 1 and not is_only_charges(model, tally):
-            spend.unknown_days.update(utc_days)
+            # A few calls, such as one forgotten user's, do no harm on the wrong side of midnight.
+            all_calls = spend.days[local_day][model or _UNNAMED]["calls"]
+            spend.unknown_days.update(utc_days if tally.calls > tolerance * all_calls else ())
     for budget in zones:
         all_time = sums_by_day_and_model(books, budget, Days(FIRST_DAY, LAST_DAY))
         for (day, model), tally in all_time.items():

@@ -30,9 +30,10 @@ def reconcile(books: Books, options: Namespace) -> int:
     first, last = min(each.first for each in exports), max(each.last for each in exports)
     keys = top_keys(books, options.budget)
     zones = {key: calendar_of(label_of(books, key)).zone for key in keys}
+    tolerance = Fraction(options.tolerance)
     with Progress("Reading calls") as progress:
-        spend = read_spend(books, zones, first, last, progress.counting)
-    comparison = compare(exports, spend, options.model or ["*"], Fraction(options.tolerance))
+        spend = read_spend(books, zones, first, last, tolerance, progress.counting)
+    comparison = compare(exports, spend, options.model or ["*"], tolerance)
 
     rows = comparison.rows
     differing = [row for row in rows if row.cause]
@@ -41,6 +42,8 @@ def reconcile(books: Books, options: Namespace) -> int:
         if table.columns[0].cells:
             show(table)
             show("")
+    if unknown := [day for day in spend.unknown_days if first <= day <= last]:
+        show(f"Days within {_span(unknown)} were not compared, as the journal lacks their calls.")
     if not rows:
         raise ValueError(
             "Nothing could be compared. Check the days that you exported, --budget and --model."

@@ -50,17 +50,6 @@ class Report:
         """A list of the rows. Amounts are strings, so that no reader rounds them."""
         return as_json(self.to_dicts())
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Plain tuples, so that the pickle names no private class.
-        by, rows, total, *others = self._breakdown
-        plain_rows = [(names, tuple(tally)) for names, tally in rows]
-        return {"_breakdown": (by, plain_rows, tuple(total), *others)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        by, plain_rows, total, *others = state["_breakdown"]
-        rows = [(names, Tally(*figures)) for names, figures in plain_rows]
-        self._breakdown = Breakdown(by, rows, Tally(*total), *others)
-
     def __repr__(self) -> str:
         # This text is usually printed, and `print` fails on what its stream cannot encode.
         return as_text(tabulate(self._breakdown), getattr(sys.stdout, "encoding", None) or "utf-8")

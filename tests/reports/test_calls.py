@@ -25,9 +25,17 @@ def test_a_run_shows_how_its_context_grew_and_where_the_cache_missed(provider, s
         set_clock(f"2031-03-12T10:30:0{second}Z")
         spend(provider, handler, step="plan", input_tokens=size, cache_read_tokens=cached)
     report = handler.tracker.report(by="call")
-    assert str(report).splitlines() == [
-        "2031-03-12",
-    ]
+    expected = """\
+2031-03-12
+call   time (UTC)  step  model  tokens in                    cached  tokens out   cost  share
+─────────────────────────────────────────────────────────────────────────────────────────────
+1      10:30:00    plan  m          2,000  ████                  0%         100  0.030    20%
+2      10:30:01    plan  m          4,000  ▒▒▒▒████             50%         100  0.032    21%
+3      10:30:02    plan  m          8,000  ████████████████      0%         100  0.090    59%
+─────────────────────────────────────────────────────────────────────────────────────────────
+total                              14,000                       14%         300  0.152
+The paler part of a bar was read from the cache."""
+    assert str(report) == expected
     second = report.to_dicts()[1]
     assert (second["time"], second["cached_share"]) == ("2031-03-12T10:30:01.000000+00:00", 0.5)
     assert second["call"] == list(handler.tracker.calls())[1].id

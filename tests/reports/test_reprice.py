@@ -1,15 +1,17 @@
 """`reprice` mends the cost of stored calls. The calls here have an output token cost 0.001."""
 
 import io
+import sqlite3
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
 
 from executionkit_integrations import CostTracker, CostWarning, Rates
 from executionkit_integrations._books.books import Books
-from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations.langchain import LangChainCostHandler, MeteredEmbeddings
 from tests.loopback import Reply, langchain_models
-from tests.reports.calls import handler_for, spend
+from tests.reports.calls import handler_for, running_call, spend
 from tests.reports.files import rates_file
 
 HALF = "input = 0, cache_read = 0, output = 500"
@@ -103,3 +105,38 @@ def test_what_was_reset_or_forgotten_stays_so(journal_url, make_company, run):
     assert "no longer has all the calls of 2031-03-12." in out
     assert (company.child("alice").total_cost, company.child("bob").total_cost) == (0, 0)
     assert company.total_cost == 1.0
+
+
+def test_a_budget_that_paid_other_rates_keeps_them(sqlite_url, provider, run):
+    company = CostTracker(name="acme", store=sqlite_url)
+    resale, own = company.child("resale"), company.child("own")
+    spend(provider, handler_for(resale, output_rate=0.003), handler_for(own))
+    rates = rates_file({"m": HALF})
+    run("reprice", sqlite_url, "--rates", rates, "--yes", "--budget", "acme", "own")
+    assert (own.total_cost, resale.total_cost) == (0.05, 0.3)
+
+
+def test_an_embedding_takes_its_own_rate_and_not_the_catch_all(sqlite_url, provider, run):
+    tracker = CostTracker(store=sqlite_url)
+    provider.reply = Reply(input_tokens=100)
+    model = langchain_models.openai_embeddings(provider, model="embedder")
+    MeteredEmbeddings(model, handler_for(tracker, embedding_rate=0.001)).embed_query("Hello")
+    run("reprice", sqlite_url, "--rates", rates_file({"*": HALF}), "--yes")
+    assert tracker.total_cost == 0.1
+    run(
+        "reprice", sqlite_url, "--rates", rates_file({"embedder": "input = 5, output = 0"}), "--yes"
+    )
+    assert tracker.total_cost == 0.0005
+
+
+def test_a_lapsed_call_is_priced_again_once_it_cannot_settle(sqlite_url, provider, run, set_clock):
+    tracker = CostTracker(store=sqlite_url)
+    command = ("reprice", sqlite_url, "--rates", rates_file({"m": HALF}), "--yes")
+    with running_call(provider, tracker):
+        with closing(sqlite3.connect("spend.db")) as database, database:
+            database.execute("UPDATE holds SET lease_end = 0")  # As if its worker had died.
+        tracker.charge(1)
+        assert "m 1 0.10 0.10 may still be running" in run(*command)
+        set_clock("2031-03-14T10:30Z")
+        assert "m 1 0.10 0.05\n" in run(*command)
+        assert (tracker.total_cost, tracker.estimated_part) == (1.05, 0.05)
