@@ -4,13 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from .._pricing.media_quote import MediaQuote
 from .._pricing.price_list import PriceList
 from .._pricing.quote import Cost, Quote
 from .._pricing.rates import Rates
+from .._providers.media_requests import MediaRequest
 from .._values.money import to_units
 from .._values.periods import wall_clock
 from .._values.usage import CallUsage, Reply, Tally, sum_of
-from ..stores._types import SETTLED, Entry
+from ..stores._types import SETTLED, Details, Entry
 from .stored import StoredCall
 
 # A lapsed call's worker may yet settle it, which a new price would shut out. After this it won't.
@@ -36,7 +38,7 @@ class Repricing:
         """The next revision of each entry whose price changes."""
         for call in calls:
             replies = call.details.replies or [_estimate_of(call.tally)]
-            quote = Quote(self._prices, call.details.asked, call.details.is_embedding)
+            quote = self._quote_for(call.details)
             costs = [quote.cost(reply) for reply in replies]
             reason = self._reason_to_leave(call, replies, costs[-1])
             tally = call.tally if reason else _with_costs(call.tally, costs)
@@ -46,6 +48,13 @@ class Repricing:
                 self.changed += 1
                 self.warnings.update(warning for cost in costs for warning in cost.warnings)
                 yield _revision(call, tally, costs[-1].rate_key)
+
+    def _quote_for(self, details: Details) -> Quote:
+        if not details.media:
+            return Quote(self._prices, details.asked, details.is_embedding)
+        kind, outputs, *most_tokens = details.media
+        request = MediaRequest(kind, outputs, CallUsage(*most_tokens))
+        return MediaQuote(self._prices, details.asked, request)
 
     def _reason_to_leave(self, call: StoredCall, replies: Sequence[Reply], new: Cost) -> str:
         if call.details.kind == "charge":

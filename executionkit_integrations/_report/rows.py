@@ -83,7 +83,7 @@ def _ranked_by_the_store(books: Books, period: CurrentPeriod, query: Query) -> B
     rows = [(_shown(names, query.by), kept[names]) for names in _in_order(kept, query.by)]
     left_out = ranking.children + any(own_share) - query.top
     rows.append(((rest_name(left_out),), balance.tally.minus(sum_of(kept.values()))))
-    return Breakdown(query.by, rows, balance.tally, _covered_time([period], None), has_rest=True)
+    return Breakdown(query.by, rows, balance.tally, covered_time([period], None), has_rest=True)
 
 
 def _stored_rows(books: Books, period: CurrentPeriod, query: Query) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._values.names import is_within
 from .._values.periods import Per, Slot
@@ -79,6 +79,7 @@ class Details:
     is_embedding: bool = False
     # All that is needed to price it again. A charge has none, and a lapsed call may have none.
     replies: Sequence[Reply] = ()
+    media: Sequence[Any] = ()  # For images and audio: kind, outputs, most tokens in and out.
 
 
 @dataclass(slots=True)

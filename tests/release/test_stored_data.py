@@ -7,12 +7,11 @@ from tests.release import programs
 from tests.release.conftest import LATEST, on_every_store, on_latest_stores
 
 REPLY = Reply(input_tokens=1000, output_tokens=90, cache_read_tokens=200, reasoning_tokens=30)
+# The current period's table has gained the projection, so its figures are compared as CSV and JSON.
 FLAGS = [
-    (),
-    ("--all",),
     ("--format", "csv"),
     ("--format", "json"),
-    ("--format", "table", "--budget", "acme", "ann"),
+    ("--format", "table", "--budget", "acme", "ann", "--all", "--since", "2000-01-01"),
     ("--since", "2000-01-01", "--until", "2999-01-01"),
     ("--by", "model", "step"),
     ("--by", "budget,day", "--since", "2000-01-01", "--format", "csv"),
