@@ -111,6 +111,7 @@ class Notices:
     def later(self, note: Callable[[T, "Notices"], None]) -> Callable[[T], None]:
         """For a settle that a shared store lands late: a function to note and tell of it."""
         context, loop = self._context, self._loop
+        _workers_of(os.getpid())  # Made now, as a pool that is made during exit is not waited for.
 
         def on_landing(result: T) -> None:
             notices = Notices(uses_shared_store=True)

@@ -60,9 +60,9 @@ class SharedClient(StoreClient):
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
         self.queues = _queues.setdefault(self.identity, self.queues)
-        self._writer = Writer(self._books, self._timeout, self)
+        self._writer = Writer(self._books, self)
         # Our own threads: waiting on the store must not fill the loop's default executor.
-        self._workers = Workers("cost-store", THREADS, patience=0.005)
+        self._workers = Workers("cost-store", THREADS, patience=0.015)
         # By event loop: the seconds that we have held it up in its present pass.
         self._waited: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         self._timed_out_at = 0.0
@@ -212,7 +212,9 @@ class SharedClient(StoreClient):
 
     def _is_behind(self, job: Job) -> bool:
         """Whether an earlier settle was not waited for. A slow store holds up a loop only once."""
-        earliest = next(iter(self._writer.owed.copy()), job)
+        earliest = job
+        with suppress(RuntimeError):  # Another thread has just changed the queue.
+            earliest = next(iter(self._writer.owed), job)
         return earliest is not job and earliest.root == job.root and earliest.future.done()
 
     def _balances_if_landed(self, job: Job, write: Write) -> list[Balance] | None:

@@ -56,17 +56,17 @@ class Writer:
     down, or that tree's keys have a newer format.
     """
 
-    def __init__(self, books: Books, timeout: float, client: StoreClient) -> None:
+    def __init__(self, books: Books, client: StoreClient) -> None:
         self.owed: dict[Job, None] = {}  # Both are in order of arrival.
         self._asked: dict[Job, None] = {}
         self.down: dict[str, str] = {}  # By root: why its last write failed.
         self.answered_at = 0.0
         self.daemon = Daemon("cost-writer", self._step)
         self._books = books
-        self._timeout = timeout
         self._client = client  # Its open calls are the ones whose leases are renewed.
         self._retry_at = self._sweep_at = 0.0
-        self._renewed_at = time.monotonic()
+        self._renew_at = time.monotonic() + RENEW_SECONDS
+        self._unrenewed: dict[str, list[str]] = {}  # By root: the ids of open entries.
         self._swept: dict[str, int] = {}  # By root: the hour of its latest cost.
         self._unswept: set[str] = set()
 
@@ -88,12 +88,12 @@ class Writer:
     def _step(self) -> float | None:
         try:
             has_sent = self._send_some()
-            self._renew_if_due()
+            self._renew_one_tree()
             self._sweep_if_due()
         except Exception:
             logger.exception("A cost could not be stored.")
             return RETRY_SECONDS
-        if has_sent:
+        if self._unrenewed or (has_sent and (self.owed or self._asked)):
             return 0
         if self._unswept:
             return _SWEEP_SECONDS
@@ -211,19 +211,17 @@ class Writer:
         for job in jobs:
             job.answer(failure or Outcome("done", [balances[each] for each in job.accounts]))
 
-    def _renew_if_due(self) -> None:
-        """A failure here does not mark a tree as down."""
-        began = time.monotonic()
-        if began - self._renewed_at < RENEW_SECONDS:
-            return
-        self._renewed_at = began
-        for root, entry_ids in self._ids_to_renew().items():
+    def _renew_one_tree(self) -> None:
+        """So that calls go on between trees. A failure here does not mark a tree as down."""
+        if not self._unrenewed and time.monotonic() >= self._renew_at:
+            self._unrenewed = self._ids_to_renew()
+            self._renew_at = time.monotonic() + RENEW_SECONDS
+        if self._unrenewed:
+            root, entry_ids = self._unrenewed.popitem()
             try:
                 self._books.renew(root, entry_ids, LEASE_SECONDS)
             except StoreUnavailableError:
-                self._renewed_at = time.monotonic() + RETRY_SECONDS - RENEW_SECONDS
-                if time.monotonic() - began >= self._timeout:
-                    return  # Wait for a silent store only once.
+                self._renew_at = min(self._renew_at, time.monotonic() + RETRY_SECONDS)
 
     def _ids_to_renew(self) -> dict[str, list[str]]:
         StoreClient.live_calls(self._client)  # This drops the calls that have lapsed.

@@ -306,19 +306,21 @@ class MemoryStore:
             return True
         if entry.credit and not self._add_credit(draft, entry, entry.credit):
             return False
-        if was_open:
-            draft.remove(self._open, entry.id)
-            draft.remove(self._lease_ends, entry.id)
-            for key, amount in entry.amounts.items():
-                self._add_to_totals(draft, key, entry, reserved=-amount)
+        to_release = dict(entry.amounts) if was_open else {}
+        draft.remove(self._open, entry.id)
+        draft.remove(self._lease_ends, entry.id)
         shares = entry.tallies
         if old:
             counted = self._take_off(draft, old)
             if entry.revision > SETTLED:
                 shares = {key: tally for key, tally in shares.items() if key in counted}
         stored = _Stored(entry, next(_serial), self._row_for(draft, entry, shares), shares)
+        for key, tally in shares.items():
+            self._add_to_totals(draft, key, entry, tally, stored.position, -to_release.pop(key, 0))
+        for key, amount in to_release.items():
+            self._add_to_totals(draft, key, entry, reserved=-amount)
         if entry.charge:
-            self._add_shares(draft, stored, entry.charge)
+            self._add_to_rows(draft, stored, entry.charge)
         draft.append(self._recent, entry.id, stored, _RECENT_ENTRIES)
         if entry.is_provisional:
             draft.append(self._provisional, entry.id, stored, _PROVISIONAL_ENTRIES)
@@ -374,10 +376,9 @@ class MemoryStore:
                 old.credits + credits,
             )
 
-    def _add_shares(self, draft: _Draft, stored: _Stored, charge: Charge) -> None:
+    def _add_to_rows(self, draft: _Draft, stored: _Stored, charge: Charge) -> None:
         entry, position, row, shares = stored
         for key, tally in shares.items():
-            self._add_to_totals(draft, key, entry, tally, position)
             budget = self._budget(key)
             edits = draft.edits(budget.rows)
             old = edits.get(row) or budget.rows.get(row, _ZERO)

@@ -124,7 +124,7 @@ class Workers:
             self._jobs, self._threads = queue.SimpleQueue(), {}  # gevent has patched `queue`.
         self._unfinished.add(job)
         self._jobs.put(job)
-        if not self._is_watching:
+        if not (self._is_watching and self._watcher.is_running):
             self._watcher.wake()
         return future
 

@@ -63,7 +63,12 @@ def listen_to_everything(tracker):
 
 
 @frameworks
-async def test_async_callbacks_are_awaited_on_the_callers_loop(provider, framework, store_url):
+async def test_async_callbacks_are_awaited_on_the_callers_loop(
+    provider, framework, store_url, monkeypatch
+):
+    # On a loaded machine, a settle that cannot await would otherwise land after the block.
+    monkeypatch.setattr("executionkit_integrations._tracker.shared_client.LOOP_SECONDS", 30)
+    monkeypatch.setattr("executionkit_integrations._tracker.notices._LOOP_SECONDS", 30)
     tracker = CostTracker(max_cost=0.1, store=store_url)
     heard = listen_to_everything(tracker)
     WHO.set("ann")

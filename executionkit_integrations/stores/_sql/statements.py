@@ -86,6 +86,14 @@ class Statements(ABC):
         return f"""{self._in_page("spending.budget")} AND day BETWEEN $first_day AND $last_day
             AND ($hour IS NULL OR hour = $hour)"""
 
+    def _one_of(self, column: str, query: str) -> str:
+        """A condition that looks up each of a query's few values in the column's index."""
+        return f"{column} IN ({query})"
+
+    def _still_counts(self) -> str:
+        row = f"{self.table('spending')} WHERE {self.row_of('$budget', 'entries')}"
+        return f"tally IS NOT NULL AND (SELECT born FROM {row}) <= entries.position"
+
     # Reading.
 
     def balances(self) -> str:
@@ -96,22 +104,24 @@ class Statements(ABC):
         return f"""SELECT record FROM {self.table("holds")} WHERE {self.same("root", "$root")}
             AND lease_end {"<=" if is_overdue else ">"} {self.clock}"""
 
-    def journal(self, by_run: bool) -> str:
-        """Gives the time, id, revision and record. The record is null if its share is erased."""
-        born = (
-            f"SELECT born FROM {self.table('spending')} WHERE {self.row_of('$budget', 'entries')}"
-        )
-        # SQLite reads the tables of a CROSS JOIN in the order given.
-        outer, inner = ("entries", "shares") if by_run else ("shares", "entries")
-        page = """AND (shares.time > $time OR shares.id > $id)
-            ORDER BY shares.time, shares.id LIMIT $count"""
+    def journal(self) -> str:
+        """A page of times, ids, revisions and records. A record is null if its share is erased."""
         return f"""SELECT shares.time, shares.id, revision,
-                CASE WHEN tally IS NOT NULL AND ({born}) <= entries.position THEN record END
-            FROM {self.table(outer)} CROSS JOIN {self.table(inner)}
-            WHERE {self.same("shares.budget", "$budget")}
-                AND shares.time = entries.time AND shares.id = entries.id
+                CASE WHEN {self._still_counts()} THEN record END
+            FROM {self.table("shares")} CROSS JOIN {self.table("entries")}
+            WHERE {self.same("shares.budget", "$budget")} AND entries.id = shares.id
                 AND shares.time >= $time AND shares.time < $until
-                {"AND run_id = $run_id" if by_run else page}"""
+                AND (shares.time > $time OR shares.id > $id)
+            ORDER BY shares.time, shares.id LIMIT $count"""
+
+    def journal_of_run(self) -> str:
+        """The same columns. As a join, Postgres might go through all of the budget's shares."""
+        return f"""SELECT time, id, revision, record FROM {self.table("entries")}
+            WHERE run_id = $run_id AND time >= $time AND time < $until AND (
+                SELECT {self._still_counts()} FROM {self.table("shares")}
+                WHERE {self.same("shares.budget", "$budget")}
+                AND shares.time = entries.time AND shares.id = entries.id
+            )"""
 
     def sums(self, by: Collection[str]) -> str:
         """Gives the budget, day, model and step, and then the tally's columns."""
@@ -221,10 +231,10 @@ class Statements(ABC):
         """The entries stay, with no record, so that their ancestors' shares can be corrected."""
         shares, entries = self.table("shares"), self.table("entries")
         names = ", model = NULL, step = NULL" if is_root else ""
+        some = self._one_of("id", f"SELECT id FROM {shares} WHERE {self._in_range()} LIMIT $count")
         is_unlisted = f"(SELECT record FROM {entries} WHERE entries.id = shares.id) IS NULL"
         return [
-            f"""UPDATE {entries} SET record = NULL, run_id = NULL{names}
-                WHERE id IN (SELECT id FROM {shares} WHERE {self._in_range()} LIMIT $count)""",
+            f"UPDATE {entries} SET record = NULL, run_id = NULL{names} WHERE {some}",
             self.delete_some(
                 "shares", _EXPIRING["shares"], f"{self._in_range()} AND {is_unlisted}"
             ),

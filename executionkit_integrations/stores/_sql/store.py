@@ -142,7 +142,7 @@ class SqlStore:
     ) -> Iterator[Entry]:
         if not self._database.has_journal():
             return
-        sql = self._sql.journal(by_run=run_id is not None)
+        sql = self._sql.journal() if run_id is None else self._sql.journal_of_run()
         page = {"budget": budget, "time": microseconds(since), "until": microseconds(until)}
         page |= {"id": "", "count": _ENTRIES_AT_ONCE}
         page["run_id"] = self._database.encode_name(indexed_run_id(run_id or ""))

@@ -38,6 +38,9 @@ class PostgresStatements(Statements):
             SELECT ctid FROM {self.table(table)} WHERE {condition}
             LIMIT $count FOR UPDATE SKIP LOCKED))"""
 
+    def _one_of(self, column: str, query: str) -> str:
+        return f"{column} = ANY (ARRAY({query}))"
+
     def _among(self, column: str, parameter: str) -> str:
         # This makes the list a hashed filter. As a join, it could be searched once for each row.
         return f"({super()._among(column, parameter)}) IS TRUE"
