@@ -1,4 +1,4 @@
-"""Runs a command on a store, and turns its failure into one line and a status."""
+"""Runs a command on a store, and gives its failure as one line and a status."""
 
 import os
 from argparse import Namespace

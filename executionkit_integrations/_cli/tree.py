@@ -43,7 +43,7 @@ class BudgetTree:
 
     @property
     def unknown_zones(self) -> list[str]:
-        """The time zones in which some budget's period turns, but which are not known here."""
+        """The time zones in which some budget's period renews, but which are not known here."""
         zones = {label.timezone for label in self._labels.values() if label.per}
         return sorted(zone for zone in zones if not calendar_named(zone))
 

@@ -51,9 +51,9 @@ def test_the_default_is_the_tree_with_each_budgets_own_period(
     ]
 
 
-def test_with_dates_the_tree_shows_shares_in_place_of_caps(shared_url, make_company, report):
-    make_company(shared_url)
-    lines = report(shared_url, "--since", "2031-02-01", "--until", "2031-03-31").splitlines()
+def test_with_dates_the_tree_shows_shares_in_place_of_caps(sqlite_url, make_company, report):
+    make_company(sqlite_url)
+    lines = report(sqlite_url, "--since", "2031-02-01", "--until", "2031-03-31").splitlines()
     assert lines[0] == "2031-02-01 to 2031-03-31"
     assert [line.split()[:3] for line in lines[3:]] == [
         ["acme", "2.00", "100%"],
@@ -63,11 +63,11 @@ def test_with_dates_the_tree_shows_shares_in_place_of_caps(shared_url, make_comp
 
 
 @pytest.mark.parametrize("by", ["--by day model", "--by day,model", "--by day --by model"])
-def test_by_gives_the_trackers_own_report(shared_url, make_company, report, by):
-    expected = make_company(shared_url).report(["day", "model"])
-    assert report(shared_url, *by.split()) == f"{expected}\n"
-    assert report(shared_url, *by.split(), "--format", "csv") == expected.to_csv()
-    assert report(shared_url, *by.split(), "--format", "json") == f"{expected.to_json()}\n"
+def test_by_gives_the_trackers_own_report(sqlite_url, make_company, report, by):
+    expected = make_company(sqlite_url).report(["day", "model"])
+    assert report(sqlite_url, *by.split()) == f"{expected}\n"
+    assert report(sqlite_url, *by.split(), "--format", "csv") == expected.to_csv()
+    assert report(sqlite_url, *by.split(), "--format", "json") == f"{expected.to_json()}\n"
 
 
 def test_by_sums_the_top_budgets_or_reads_one_budget(shared_url, make_company, report):
@@ -83,16 +83,16 @@ def test_by_sums_the_top_budgets_or_reads_one_budget(shared_url, make_company, r
     assert steps("--budget", "a/b") == [("search", "2")]
 
 
-def test_the_tree_exports(shared_url, make_company, report):
-    make_company(shared_url)
-    rows = json.loads(report(shared_url, "--format", "json"))
+def test_the_tree_exports(sqlite_url, make_company, report):
+    make_company(sqlite_url)
+    rows = json.loads(report(sqlite_url, "--format", "json"))
     assert [(row["budget"], row["per"], row["max_cost"], row["cost"]) for row in rows] == [
         ("acme", "month", "10", "1.3"),
         ("acme/alice", "day", "0.8", "0.2"),
         ("acme/bob", None, None, "0.2"),
     ]
     as_text = [{k: "" if v is None else str(v) for k, v in row.items()} for row in rows]
-    assert list(csv.DictReader(io.StringIO(report(shared_url, "--format", "csv")))) == as_text
+    assert list(csv.DictReader(io.StringIO(report(sqlite_url, "--format", "csv")))) == as_text
 
 
 @pytest.mark.parametrize("zone", ["Pacific/Kiritimati", timezone(timedelta(hours=14))])
@@ -142,9 +142,9 @@ def test_depth_and_top_cut_the_tree(shared_url, make_teams, report, days):
     assert last.split()[:3] == ["(1", "more)", "5.00"]
 
 
-def test_depth_and_top_give_the_trackers_own_report(shared_url, make_teams, report):
-    expected = make_teams(shared_url).report("budget", depth=1, top=1)
-    assert report(shared_url, "--by", "budget", "--depth", "1", "--top", "1") == f"{expected}\n"
+def test_depth_and_top_give_the_trackers_own_report(sqlite_url, make_teams, report):
+    expected = make_teams(sqlite_url).report("budget", depth=1, top=1)
+    assert report(sqlite_url, "--by", "budget", "--depth", "1", "--top", "1") == f"{expected}\n"
 
 
 def test_the_tree_shows_the_cap_in_force(shared_url, make_company, report):

@@ -17,6 +17,7 @@ from executionkit_integrations import (
     Usage,
 )
 from tests.loopback import Reply, langchain_models
+from tests.reports.alert_worker import charge_and_count_alerts
 from tests.reports.calls import handler_for, spend
 
 
@@ -82,14 +83,6 @@ def test_an_alert_fires_once_for_budgets_made_on_each_request(store_url):
 
     with ThreadPoolExecutor(8) as pool:
         assert sum(map(len, list(pool.map(request, range(32))))) == 1
-
-
-def charge_and_count_alerts(url):
-    tracker = CostTracker(name="t", max_cost=100, store=url)
-    fired = alerted(tracker, 0.05)
-    for _ in range(10):
-        tracker.charge(1)
-    return len(fired)
 
 
 def test_an_alert_fires_in_only_one_process(shared_url):
