@@ -16,13 +16,12 @@ from functools import partial
 from benchmarks.core_calls import make_call
 from benchmarks.timing import repeated, wall_seconds
 from executionkit_integrations import CostTracker
-from executionkit_integrations._books.books import Books
 from executionkit_integrations._values.periods import calendar_for
 from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._open import open_store
-from executionkit_integrations.stores._types import SETTLED, Charge, Entry
+from executionkit_integrations.stores._types import SETTLED, Charge, Entry, Label, Write
 
-CAP, ROUNDS, CALLS_A_ROUND = 10**6, 11, 200
+CAP, BATCH, ROUNDS, CALLS_A_ROUND = 10**6, 100, 11, 200
 
 
 def measure(url: str, users: int) -> dict[str, str]:
@@ -41,13 +40,16 @@ def measure(url: str, users: int) -> dict[str, str]:
 def _filled(url: str, root: str, users: int) -> CostTracker:
     """It writes to the store in batches, which is quicker than making the calls."""
     slot, until, costs = calendar_for("UTC").now(), int(time.time()) + 86400, random.Random(1)
-    entries = []
+    label, writes = Label(CAP * 10**12, None, "UTC"), []
     for user in range(users):
         tally = Tally(costs.randrange(10**12), 0, 1000, 100, llm_calls=1, calls=1)
         tallies = dict.fromkeys([root, f"{root}/user-{user}"], tally)
         charge = Charge("gpt-4o", "", tallies, False, until, until)
-        entries.append(Entry(f"{root}-{user}", root, slot, {}, SETTLED, charge))
-    Books(open_store(url, timeout=60)).rewrite(entries)
+        entry = Entry(f"{root}-{user}", root, slot, {}, SETTLED, charge)
+        writes.append(Write(root, entry, labels=dict.fromkeys(tallies, label)))
+    store = open_store(url, timeout=60)
+    for start in range(0, users, BATCH):
+        assert all(each.verdict == "done" for each in store.write(writes[start : start + BATCH]))
     return CostTracker(name=root, max_cost=CAP, store=url)
 
 

@@ -9,7 +9,7 @@ import pytest
 from executionkit_integrations import CostTracker
 from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._sql import store as sql_store
-from executionkit_integrations.stores._types import Limit, Write
+from executionkit_integrations.stores._types import Label, Limit, Write
 from tests.stores.books import NOW, balance, books_at, entry_for, rows, settle, slot_at
 from tests.stores.helpers import wait_until
 
@@ -78,7 +78,12 @@ def test_listings_do_not_depend_on_where_pages_end(books, monkeypatch, size):
     assert sorted(books.store.roots()) == ["A", "a", "a-b", "a.c", "a0", "b"]
     costs = {row.budget: row.tally.cost for row in rows(books, "a", by=(), depth=1)}
     assert costs == {"a": 6, "a/B": 1, "a/a": 2, "a/a-b": 1, "a/a0": 1, "a/~": 1}
+    labels = dict.fromkeys(
+        spenders[:5], Label(None, None, "UTC")
+    )  # SQLite ends its pages at these.
+    books.write(Write("a", None, labels=labels))
     ranking = books.ranking("a", "all", 2)
+    assert (ranking.total.cost, ranking.is_flat) == (6, False)
     assert ([key for key, _ in ranking.dearest], ranking.children) == (["a/a", "a/B"], 5)
     assert [entry.budgets[-1] for entry in books.journal("a")] == sorted(spenders[:6])
     books.forget("a", "a/a")

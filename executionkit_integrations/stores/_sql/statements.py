@@ -137,7 +137,7 @@ class Statements(ABC):
             AND coalesce(keep_until > {self.clock}, true)"""
 
     def ranking(self) -> str:
-        """The dearest children, each with a count of 1; then each level's count and sum."""
+        """The dearest children; then the deepest level, and all the children's count and sum."""
         return f"""WITH below AS (
                 SELECT budget, length(budget) - length(replace(budget, '/', '')) AS level,
                     {listed(TALLY)}
@@ -148,13 +148,20 @@ class Statements(ABC):
                 SELECT budget, level, 1, {listed(TALLY)} FROM below WHERE level = $level
                 ORDER BY cost_high DESC, cost_low DESC, budget LIMIT $count
             ) AS dearest
-            UNION ALL SELECT NULL, level, count(*), {summed(TALLY)} FROM below GROUP BY level"""
+            UNION ALL SELECT NULL, (SELECT max(level) FROM below), count(*), {summed(TALLY)}
+                FROM below WHERE level = $level"""
+
+    def end_of_page(self) -> str:
+        """The key at which a ranking's page ends, or none if the page takes all the rest."""
+        return f"""SELECT budget FROM {self.table("totals")}
+            WHERE {self._in_range()} AND period = '{ALL_TIME}'
+            ORDER BY {self.in_order("budget")} LIMIT 1 OFFSET $skipped"""
 
     def budgets_with_total(self) -> str:
         """A budget that has rows, credits or any total also has a total for all time."""
         return f"""SELECT budget FROM {self.table("totals")}
             WHERE {self._in_range()} AND period = '{ALL_TIME}'
-            ORDER BY {self.in_order("budget")} LIMIT $count OFFSET $skipped"""
+            ORDER BY {self.in_order("budget")} LIMIT $count"""
 
     def other_budgets(self) -> str:
         return " UNION ".join(

@@ -183,18 +183,16 @@ class SqlStore:
         dearest, children, total, is_flat = [], 0, Tally(), True
         first, last = _descendants_of(budget)
         while first <= last:
-            keys = {"first": first, "last": last, "count": 1, "skipped": _RANKED_AT_ONCE}
-            [(end,)] = self._listed(Statement(self._sql.budgets_with_total(), keys)) or [(last,)]
+            keys = {"first": first, "last": last, "skipped": _RANKED_AT_ONCE}
+            [(end,)] = self._listed(Statement(self._sql.end_of_page(), keys)) or [(last,)]
             page = {"first": first, "last": end, "period": period, "level": level, "count": count}
-            for key, its_level, budgets, *tally in self._listed(
-                Statement(self._sql.ranking(), page)
-            ):
+            for key, deepest, budgets, *tally in self._listed(Statement(self._sql.ranking(), page)):
                 if key:
                     dearest.append((key, join(tally)))
-                elif its_level == level:
+                    continue
+                is_flat = is_flat and deepest in (None, level)
+                if budgets:
                     children, total = children + budgets, total.plus(join(tally))
-                else:
-                    is_flat = False
             first = _after(end)
         dearest.sort(key=lambda child: (-child[1].cost, child[0]))
         return Ranking(dearest[:count], children, total, is_flat)
@@ -285,7 +283,7 @@ class SqlStore:
             size = min(size * 2, _LARGEST_PAGE) if is_quick else max(size // 2, _FIRST_PAGE)
 
     def _page(self, first: str, last: str, size: int) -> _Page:
-        keys = {"first": first, "last": last, "count": size, "skipped": 0}
+        keys = {"first": first, "last": last, "count": size}
         rows = self._listed(Statement(self._sql.budgets_with_total(), keys))
         budgets = [key for (key,) in rows]
         return _Page(first, budgets[-1] if len(budgets) == size else last, budgets)

@@ -22,6 +22,12 @@ class SQLiteStatements(Statements):
     def items(self, parameter: str) -> str:
         return f"json_each({parameter}) AS items"
 
+    def end_of_page(self) -> str:
+        # Counting totals would walk every period's. Budgets with no label make a page longer,
+        # which holds up no write here.
+        return f"""SELECT budget FROM labels WHERE {self._in_range()}
+            ORDER BY budget LIMIT 1 OFFSET $skipped"""
+
     def delete_some(self, table: str, key: str, condition: str) -> str:
         return f"""DELETE FROM {table}
             WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT $count)"""
