@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from executionkit_integrations._meter import history
+from executionkit_integrations._wire import outgoing
 from tests.loopback import Provider
 from tests.store_urls import (  # noqa: F401 (importing a fixture registers it)
     _spare_postgres,
@@ -36,6 +38,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_remembered():
+    """A process remembers its models' replies and its servers' habits, and tests reuse both."""
+    history.forget_all()
+    outgoing._rejecting_stream_usage.clear()
 
 
 @pytest.fixture

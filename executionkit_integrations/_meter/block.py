@@ -1,121 +1,142 @@
-"""The `with handler:` blocks that are in force."""
+"""The `with handler:` blocks that are in force. Each framework has a context variable of them."""
 
-import inspect
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar, Token
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol, Self
+from weakref import WeakSet
 
 from .._values.errors import BudgetError
+from . import threads
 from .meter import Meter
-
-if TYPE_CHECKING:
-    from .handler import Handler
-
-_PACKAGE = __name__.partition(".")[0]
-_BLOCK_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
-_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+from .refusals import Refusals
 
 # Its value means nothing. A token can be reset only in the context that set it.
 _ENTERED: ContextVar[None] = ContextVar("executionkit_entered")
 
 
+class Owner(Protocol):
+    _meter: Meter
+
+    def _is_concerned_by(self, error: BudgetError) -> bool:
+        """Whether the error comes from one of this handler's own caps or rules."""
+
+
 class Block:
-    """One `with handler:`, linked to those around it."""
+    """One `with handler:`, linked to those around it.
 
-    def __init__(self, handler: "Handler", outer: "Block | None") -> None:
-        self.handler = handler
+    A task or a pool's task that was made inside it keeps it after it has ended. Where that would
+    be wrong, the block is switched off, which reaches every context that has it.
+    """
+
+    def __init__(self, handler: Any, outer: "Block | None") -> None:
+        self.handler = handler  # An `Owner`; None once the block is switched off.
         self.outer = outer
-        # An adapter sets this when an outermost call returns normally after a refusal,
-        # and clears it when a refusal reaches the caller.
-        self.swallowed: BudgetError | None = None
-        self.listener: Any = None  # What stands for the block in its framework, if anything.
-        self._generator: int | None = None
+        self.refusals = Refusals()
         self._token: Token[None] | None = None
-
-    @property
-    def meters(self) -> tuple[Meter, ...]:
-        """Those of this block and the blocks around it, outermost first."""
-        innermost_first = dict.fromkeys(block.handler._meter for block in self.outwards())
-        return tuple(reversed(innermost_first))
+        self._around: Block | None = None  # The nearest block of the same handler, if any.
+        self._inside: list[Block] = []  # The open blocks that have this one as that.
+        self._copies: WeakSet[Block] | None = WeakSet()  # Those in threads; None once it ends.
 
     def outwards(self) -> Iterator["Block"]:
-        """This block, then those around it."""
+        """This block, then those around it, but for any that are switched off."""
         block: Block | None = self
         while block:
-            yield block
+            if block.handler is not None:
+                yield block
             block = block.outer
 
-    def is_concerned_by(self, error: BudgetError) -> bool:
-        return self.handler._is_concerned_by(error)
+    def handlers(self) -> list[Any]:
+        """Outermost first. A handler that has several blocks goes by its innermost."""
+        return list(dict.fromkeys(block.handler for block in self.outwards()))[::-1]
 
-    def note_entry(self) -> None:
-        """Generators end their blocks in any order and in any context, so note whose this is."""
-        self._generator = _calling_generator()
-        if self._generator:
-            self._token = _ENTERED.set(None)
+    def copy_for_a_thread(self) -> Self | None:
+        """These blocks, each for only as long as it is open, as a thread may serve others later."""
+        copy = None
+        for block in reversed(list(self.outwards())):
+            if block._copies is not None:
+                copy = type(self)(block.handler, copy)
+                copy.refusals, copy._copies = block.refusals, block._copies
+                block._copies.add(copy)
+        return copy
 
-    def ending_for(self, handler: "Handler") -> "Block | None":
-        """Which of these blocks the caller is leaving."""
-        of_the_handler = [block for block in self.outwards() if block.handler is handler]
-        generator = _calling_generator()
-        own = [block for block in of_the_handler if block._generator == generator]
-        if own:
-            return own[0]
-        # A generator's own block may be in another context. Unlinking one of the outer blocks in
-        # its place would end that block in every context.
-        if generator and self.handler is not handler:
-            return None
-        return of_the_handler[0] if of_the_handler else None
+    def enter(self) -> None:
+        self._token = _ENTERED.set(None)
+        self._around = self.outer._nearest(self.handler) if self.outer else None
+        if self._around:
+            self._around._inside.append(self)
 
-    def is_ended_elsewhere(self) -> bool:
-        """Whether a generator is leaving this block in another context than it entered it in."""
-        if self._token is None or self._generator != _calling_generator():
-            return False
+    def leave(self, handler: Owner) -> "tuple[Block | None, Block | None]":
+        """Returns the block that the handler ends, if any, and the innermost one from now on.
+
+        Generators end their blocks in any order, and in any context.
+        """
+        block = self._nearest(handler)
+        if block is None:
+            return None, self
+        if block._inside:
+            # This context never had the inner block, as when a web server takes each step of a
+            # generator in a new copy of it. Ending the outer one in its place would open the cap.
+            block = block._inside[-1]
+        block.close()
+        if not block._is_entered_here():
+            block.handler = None  # The context that entered it cannot be reached from here.
+        if block is self:
+            return block, self.outer
+        for inner in self.outwards():
+            if inner.outer is block:
+                inner.outer = block.outer
+        return block, self
+
+    def close(self) -> None:
+        """Stop covering the threads that were started inside it."""
+        copies, self._copies = self._copies, None
+        for copy in list(copies or ()):
+            copy.handler = copy._copies = None
+        if self._around and self in self._around._inside:
+            self._around._inside.remove(self)
+
+    def _nearest(self, handler: Owner) -> "Block | None":
+        entered = (each for each in self.outwards() if each._token is not None)
+        return next((each for each in entered if each.handler is handler), None)
+
+    def _is_entered_here(self) -> bool:
         token, self._token = self._token, None
         try:
-            _ENTERED.reset(token)
+            _ENTERED.reset(token)  # type: ignore[arg-type]
         except ValueError:
-            return True
-        return False
-
-    def without(self, ended: "Block") -> "Block | None":
-        """The innermost block once one of these has ended."""
-        if ended is self:
-            return self.outer
-        for block in self.outwards():
-            if block.outer is ended:
-                block.outer = ended.outer
-        return self
+            return False
+        return True
 
 
-def outermost_first(
-    block: Block | None, attached: Sequence[Meter], earlier: Sequence[Block] = ()
-) -> Sequence[Meter]:
-    """Blocks from the outside in, then attached handlers, those on deeper budgets last.
+def block_variable(name: str) -> ContextVar[Any]:
+    """A framework's innermost block. It reaches tasks, thread pools and threads."""
+    variable: ContextVar[Block | None] = ContextVar(name, default=None)
 
-    Args:
-        earlier: Blocks that the call's run began in, and that may have ended since.
-    """
-    if block is None and len(attached) == 1 and not earlier:
-        return (attached[0],)
-    in_blocks = block.meters if block else ()
-    for each in reversed(earlier):
-        in_blocks = (*(meter for meter in each.meters if meter not in in_blocks), *in_blocks)
-    others = [meter for meter in dict.fromkeys(attached) if meter not in in_blocks]
-    return (*in_blocks, *sorted(others, key=lambda meter: len(meter.budget.ancestors)))
+    def read(is_thread: bool) -> Block | None:
+        block = variable.get()
+        return block.copy_for_a_thread() if block and is_thread else block
+
+    threads.carry(variable, read)
+    return variable
 
 
-def _calling_generator() -> int | None:
-    """The identity of the frame that holds the `with` statement, if that is a generator's."""
-    frame = sys._getframe(1)
-    while frame.f_back and _only_passes_on(frame):
-        frame = frame.f_back
-    return id(frame) if frame.f_code.co_flags & _GENERATOR else None
+def each_block(innermost: Iterable[Block | None]) -> list[Block]:
+    """These blocks and those around them, each once."""
+    return list(dict.fromkeys(each for block in innermost if block for each in block.outwards()))
 
 
-def _only_passes_on(frame: FrameType) -> bool:
-    """Whether the frame belongs to us, to an `ExitStack`, or to a subclass or wrapper."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in (_PACKAGE, "contextlib") or frame.f_code.co_name in _BLOCK_METHODS
+class Place(NamedTuple):
+    """Where some code runs: in these blocks, and in the innermost of these spans that is open."""
+
+    blocks: Sequence[Block]
+    spans: Sequence[object]
+
+    def note_refusal(self, error: BudgetError) -> None:
+        for block in self.blocks:
+            handler = block.handler
+            if handler is not None:
+                block.refusals.raised(error, self.spans, handler._is_concerned_by(error))
+
+    def note_free_call(self) -> None:
+        for block in self.blocks:
+            block.refusals.fell_back(self.spans)

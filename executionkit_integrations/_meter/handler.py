@@ -1,6 +1,5 @@
 """What both frameworks' handlers share: their arguments, their cap and their `with` blocks."""
 
-import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
@@ -15,7 +14,8 @@ from .._tracker.executionkit_tracker import as_our_tracker
 from .._tracker.tracker import CostTracker
 from .._values.errors import BudgetError, BudgetExceededError
 from .._values.money import Amount, format_amount, parse_amount, to_float, to_units
-from .block import Block
+from . import threads
+from .block import Block, each_block
 from .meter import Meter, Watch
 
 _P = ParamSpec("_P")
@@ -65,7 +65,8 @@ class Metered:
         tokenizer: Tokenizer | None = None,
         raise_on_exit: bool = True,
         tokenizer_margin: Amount | None = None,
-        watch: Watch = "calls",
+        watch: Watch = "all",
+        stream_usage: bool = True,
     ) -> None:
         prices = PriceList(input_rate, output_rate, embedding_rate, rates)
         _check_choice("stop", stop, get_args(Stop))
@@ -84,6 +85,7 @@ class Metered:
             prices,
             stop=stop,
             watch=watch,
+            stream_usage=stream_usage,
             max_wait=float(parse_amount(max_wait, "max_wait")),
             tokenizer=tokenizer,
             tokenizer_margin=margin,
@@ -92,6 +94,8 @@ class Metered:
         self._raise_on_exit = raise_on_exit
         if max_cost is not None:
             self._set_cap(max_cost)
+        threads.PATCHES.install()
+        self._meter.keep_watching()
 
     @property
     def tracker(self) -> CostTracker:
@@ -134,12 +138,14 @@ class Handler(Metered):
     """A framework's handler. `with handler:` covers that framework's calls in the block."""
 
     _BLOCK: ClassVar[ContextVar[Block | None]]
+    _BLOCK_TYPE: ClassVar[type[Block]] = Block
 
     def __enter__(self) -> Self:
         self._meter.keep_watching()
-        block = Block(self, self._BLOCK.get())
-        block.note_entry()
-        self._set_block(block)
+        threads.PATCHES.install()
+        block = self._BLOCK_TYPE(self, self._BLOCK.get())
+        block.enter()
+        self._BLOCK.set(block)
         return self
 
     def __exit__(
@@ -149,18 +155,16 @@ class Handler(Metered):
         traceback: TracebackType | None,
     ) -> None:
         innermost = self._BLOCK.get()
-        block = innermost and innermost.ending_for(self)
-        if not (innermost and block):
+        block, innermost = innermost.leave(self) if innermost else (None, None)
+        if block is None:
             return  # A generator is ending in a context that never had its block.
-        self._set_block(innermost.without(block))
-        if block.is_ended_elsewhere():
-            # The context that entered the block still has it, and cannot be reached from here.
-            block.handler = self._switched_off()
-        if block.swallowed and error is None and self._raise_on_exit:
-            for outer in block.outwards():
-                if outer is not block and outer.swallowed is block.swallowed:
-                    outer.swallowed = None  # The caller may catch it between the two blocks.
-            raise block.swallowed
+        self._BLOCK.set(innermost)
+        swallowed = block.refusals.take()
+        if swallowed and error is None and self._raise_on_exit:
+            for outer in each_block([innermost]):
+                if outer.refusals.swallowed is swallowed:
+                    outer.refusals.swallowed = None  # The caller may catch it between the blocks.
+            raise swallowed
 
     async def __aenter__(self) -> Self:
         notices.collect_unawaited()
@@ -177,22 +181,11 @@ class Handler(Metered):
         finally:
             await notices.await_unawaited()
 
-    def _set_block(self, block: Block | None) -> None:
-        self._BLOCK.set(block)
-
     def _is_concerned_by(self, error: BudgetError) -> bool:
         """Whether this handler's blocks raise the error if it is swallowed: it is their own."""
         if isinstance(error, BudgetExceededError):
             return self._meter.is_stopped_by(error)
         return not self._meter.is_observer
-
-    def _switched_off(self) -> Self:
-        """A handler of this kind that counts for nobody, and stops nothing."""
-        handler = copy.copy(self)
-        nobody = Metered(input_rate=0, output_rate=0, embedding_rate=0, stop="never", watch="off")
-        nobody._meter.warn.is_muted = True
-        handler._meter = nobody._meter
-        return handler
 
 
 def _check_choice(argument: str, value: object, choices: tuple[str, ...]) -> None:

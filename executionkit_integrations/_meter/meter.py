@@ -28,6 +28,7 @@ class Meter(Payer):
         *,
         stop: Stop,
         watch: Watch,
+        stream_usage: bool,
         max_wait: float,
         tokenizer: Tokenizer | None,
         tokenizer_margin: float | None,
@@ -36,6 +37,7 @@ class Meter(Payer):
         super().__init__(budget, stop)
         self.prices = prices
         self.watch = watch
+        self.stream_usage = stream_usage
         self.max_wait = max_wait
         self.tokenizer = tokenizer
         self.tokenizer_margin = tokenizer_margin
@@ -69,6 +71,10 @@ class Meter(Payer):
     def on(self, tracker: CostTracker) -> "Meter":
         """These rates and rules on another budget, for a handler that picks one for each call."""
         return _Picked(self, tracker._budget)
+
+    def is_from(self, template: "Meter") -> bool:
+        """Whether this is that handler's meter, or one that its budget function picked."""
+        return self is template
 
     def check(self, what: str) -> None:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
@@ -119,6 +125,9 @@ class _Picked(Meter):
         vars(self).update(vars(template))
         self.budget = budget
         self._identity = (template, budget.id)
+
+    def is_from(self, template: Meter) -> bool:
+        return self._identity[0] is template
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Picked) and self._identity == other._identity

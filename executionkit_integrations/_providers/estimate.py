@@ -48,7 +48,7 @@ class Content:
         if isinstance(value, str):
             self.texts.append(value)
         elif isinstance(value, list) and value and all(type(item) is int for item in value):
-            self._add_tokens(len(value), len(value))  # OpenAI's APIs take a text as its tokens too.
+            self.add_tokens(len(value), len(value))  # OpenAI's APIs take a text as its tokens too.
         elif isinstance(value, LISTS):
             for item in value:
                 self.add(item)
@@ -77,7 +77,7 @@ class Content:
         self.texts.append(text)
 
     def add_media(self, kind: str) -> None:
-        self._add_tokens(*_MEDIA_TYPES.get(kind, _FILE))
+        self.add_tokens(*_MEDIA_TYPES.get(kind, _FILE))
 
     def note_caching(self, block: Any) -> None:
         control = part(block, "cache_control")
@@ -103,7 +103,7 @@ class Content:
             tokens += self.messages * _TOKENS_PER_MESSAGE + _TOKENS_PER_REQUEST
         return tokens + self._likely_other_tokens
 
-    def _add_tokens(self, likely: int, most: int) -> None:
+    def add_tokens(self, likely: int, most: int) -> None:
         self._likely_other_tokens += likely
         self._most_other_tokens += most
 

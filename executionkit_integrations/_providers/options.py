@@ -61,6 +61,7 @@ _SETTINGS = frozenset(
     }
 )
 _DEEPEST = 4
+_OF_A_SERVICE = ("api_key", "api_token", "credentials", "project", "region_name")
 
 
 class Options:
@@ -199,3 +200,9 @@ def _options_in(fields: Mapping[str, Any], depth: int = 0) -> list[tuple[str, An
         elif depth < _DEEPEST:
             found += _options_in(fields_of(value), depth + 1)
     return found
+
+
+def is_remote(model: object) -> bool:
+    """Whether a framework's model has the settings of a service, and so does not run locally."""
+    fields = fields_of(model)
+    return any(value and snake_case(name).endswith(_OF_A_SERVICE) for name, value in fields.items())

@@ -14,11 +14,10 @@ class WarnOnce:
     """Gives each message once. Call it after settling: a warning may be set to raise."""
 
     def __init__(self) -> None:
-        self.is_muted = False
         self._given: set[str] = set()
 
     def __call__(self, message: str) -> None:
-        if self.is_muted or message in self._given:
+        if message in self._given:
             return
         if len(self._given) < _MOST_REMEMBERED:
             self._given.add(message)

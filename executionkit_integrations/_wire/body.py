@@ -6,7 +6,7 @@ from typing import Any
 
 from .._providers.estimate import Content
 from .._providers.output import output_text
-from .._providers.replies import ReplyReader, may_matter
+from .._providers.replies import ReplyReader
 from .._values.usage import Reply
 from .buffer import parse
 from .compression import COMPRESSED_STARTS, Decompressor, is_compressed
@@ -40,6 +40,12 @@ class Body:
     def is_stream(self) -> bool:
         return self._document is None
 
+    @property
+    def has_last_counts(self) -> bool:
+        """Whether the rest of the body, if any, can say nothing new about the bill."""
+        reply = self.reply()
+        return self.has_ended or (reply.usage is not None and not reply.is_running)
+
     def reply(self) -> Reply:
         """The figures so far."""
         if not self._has_events:
@@ -52,7 +58,9 @@ class Body:
     def says_nothing(self, chunk: bytes) -> bool:
         """Most chunks of a stream hold only text, and need not be fed."""
         stream = self._stream_to_skim
-        return stream is not None and stream.is_whole_events(chunk) and not may_matter(chunk)
+        return (
+            stream is not None and stream.is_whole_events(chunk) and not self._reader.wants(chunk)
+        )
 
     def feed(self, chunk: bytes) -> list[str]:
         """Returns the text of each event that the chunk completes, if text is wanted."""
@@ -107,7 +115,7 @@ class Body:
             if raw == END_OF_STREAM:
                 self.has_ended = True
                 continue
-            if may_matter(raw):
+            if self._reader.wants(raw):
                 self._note(raw)
             if self._wants_text:
                 texts.append(output_text(parse(raw)))

@@ -188,6 +188,8 @@ class AwsEvents:
                 yield base64.b64decode(parse(payload)["bytes"])
             elif event_type and payload:
                 yield b'{"%s":%s}' % (event_type, payload)
+            elif not event_type:
+                yield b'{"error":true}'
 
     def finish(self) -> Iterator[bytes]:
         if self._unread or self._bytes_to_skip:

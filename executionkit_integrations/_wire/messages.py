@@ -7,18 +7,11 @@ from .._values.names import quoted_model
 
 NO_LAST_COUNTS = "its stream ended before its last count of usage."
 
-NOT_COUNTED = (
-    "A request to a model's API was sent but not counted or capped, as it is not one of this "
-    "handler's framework calls: it may be a direct SDK call, bare embeddings or a reranker. Give "
-    'the handler watch="all" to count such requests. When you do, remove each tracker.charge() '
-    "that records one, or it will count twice."
-)
-
 
 def unpriced(api: str) -> str:
     return (
-        f"A request to a paid API ({api}) was sent but not counted or capped, as its cost cannot "
-        "be worked out from it. Record that cost with tracker.charge()."
+        f"A request to a paid API ({api}) was sent but not counted, as its cost cannot be worked "
+        "out from it. Record that cost with tracker.charge()."
     )
 
 
@@ -42,13 +35,6 @@ def fault(error: Exception) -> str:
     return (
         f"The watcher failed with {type(error).__name__}, and let the request go on. Only the "
         "framework's figures count for it, so a retry or a direct SDK call may be missed."
-    )
-
-
-def not_patched(module: str, error: Exception) -> str:
-    return (
-        f"The watcher cannot wrap {module} ({error!r}), so it will miss the retries and direct "
-        "SDK calls that use it. The framework's figures still count."
     )
 
 

@@ -1,101 +1,150 @@
-"""The running agents that have `BudgetMiddleware`, as the handler's callbacks show them.
+"""The run of an agent that has `BudgetMiddleware`, and a guard around each of its nodes.
 
 Other middleware, such as summarization, calls models outside of ours, even in nodes of its own.
-When a refusal is about to leave any node of such an agent, our middleware says what it does.
+When a refusal is about to leave any node, our middleware says what it does.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from langchain_core.runnables import ensure_config
+import wrapt
 
+from .._meter.agent import AGENT, AgentRun, current_agent
+from .._meter.following import AsyncFollowed, Follower, follow
+from .._meter.threads import setting
 from .._providers.fields import part
 from .._values.errors import BudgetError
-from ._internals import graphs
-
-
-@dataclass(frozen=True)
-class NodeStop:
-    """What to raise in place of a refusal, so that LangGraph ends or pauses the node."""
-
-    signal: Exception
-    output: Any = None  # The node's, if it ends as usual.
-
-
-class Escape(BaseException):
-    """Carries a refusal past an `except Exception`, as far as the edge of the agent's node."""
-
-    def __init__(self, refusal: BudgetError) -> None:
-        super().__init__(str(refusal))
-        self.refusal = refusal
+from ._events import ListeningBlock
+from ._scope import BLOCK
 
 
 class Stopper(ABC):
-    """The part of `BudgetMiddleware` that the handler calls. It needs no LangGraph to import."""
+    """The part of `BudgetMiddleware` that the guards call. It needs no LangGraph to import."""
+
+    _handler: Any
 
     @abstractmethod
-    def _stop_node(self, error: BudgetError, agent: "Agent") -> NodeStop | None:
-        """None lets the error go on."""
+    def _stop_node(self, node: str, state: Any, error: BudgetError) -> Any:
+        """What a refused node leaves in the agent's state. It may raise or pause instead."""
 
 
-@dataclass
-class Agent:
-    """One run of an agent."""
+class GraphRun(AgentRun, Follower):
+    """As `with handler:`, but what the agent's other middleware swallows stays swallowed."""
 
-    run_id: object
-    middleware: Stopper
-    refusal: BudgetError | None = None  # Of a node before the model, which must then not be called.
+    def __init__(self, middleware: Stopper) -> None:
+        super().__init__()
+        self.middleware = middleware
+        # A refusal that takes effect later: a tool's, once the tool's answer is in the checkpoint.
+        self.refusal: BudgetError | None = None
+        self._block = ListeningBlock(middleware._handler, BLOCK.get())
 
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with setting(BLOCK, self._block), setting(AGENT, self):
+            yield
 
-_by_run: dict[object, Agent] = {}  # For the agent's own run, and for each open chain inside it.
+    def resume(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(self.in_force())
+        return stack
 
+    def pause(self, token: ExitStack) -> None:
+        token.close()
 
-def agent_around(parent_id: object = None) -> Agent | None:
-    """The agent that is running this code, or the run with this parent."""
-    if not _by_run:
-        return None
-    return _by_run.get(parent_id) or _by_run.get(step_run_id())
+    def close(self) -> None:
+        super().close()
+        self._block.close()
 
+    def broke(self, error: BaseException) -> None:
+        self.close()
 
-def step_run_id() -> Any:
-    """The id of the chain or tool in whose context this code runs, if any."""
-    return part(ensure_config().get("callbacks"), "parent_run_id")
+    def ended(self) -> None:
+        self.close()
+        if refusal := self.take_refusal():
+            raise refusal
 
-
-def past_summarization(error: BaseException, event: Mapping[str, Any]) -> BaseException:
-    """The form in which a start event's error must be raised, to leave the history intact."""
-    is_summary = part(event.get("metadata"), "lc_source") == "summarization"
-    if not (is_summary and isinstance(error, BudgetError)):
-        return error
-    would_be_swallowed = graphs.summarization_swallows_errors()
-    return (
-        Escape(error) if would_be_swallowed and agent_around(event.get("parent_run_id")) else error
-    )
-
-
-def chain_started(run_id: object, parent_id: object) -> None:
-    middleware = graphs.middleware_of_calling_graph(Stopper)  # type: ignore[type-abstract]
-    agent = Agent(run_id, middleware) if middleware else agent_around(parent_id)
-    if agent:
-        _by_run[run_id] = agent
+    def take_refusal(self) -> BudgetError | None:
+        refusal, self.refusal = self.refusal, None
+        return refusal
 
 
-def chain_ended(run_id: object) -> None:
-    _by_run.pop(run_id, None)
+def run_of(middleware: Stopper) -> GraphRun | None:
+    agent = current_agent()
+    return agent if isinstance(agent, GraphRun) and agent.middleware is middleware else None
 
 
-def chain_failed(run_id: object, parent_id: object, error: BaseException) -> NodeStop | None:
-    agent = _by_run.pop(run_id, None)
-    if agent is None or parent_id != agent.run_id:
-        return None
-    refusal = (
-        error.refusal.with_traceback(error.__traceback__) if isinstance(error, Escape) else error
-    )
-    if not isinstance(refusal, BudgetError):
-        return None
-    if stop := agent.middleware._stop_node(refusal, agent):
-        stop.signal.__cause__ = refusal
-        return stop
-    return None if refusal is error else NodeStop(refusal)
+def stream(method: Any, graph: Any, args: Any, kwargs: Any) -> Any:
+    middleware = _guarded_by(graph)
+    steps = method(*args, **kwargs)
+
+    def from_the_first_read(middleware: Stopper) -> Iterator[Any]:
+        yield from follow(steps, GraphRun(middleware))
+
+    return from_the_first_read(middleware) if middleware else steps
+
+
+def astream(method: Any, graph: Any, args: Any, kwargs: Any) -> Any:
+    middleware = _guarded_by(graph)
+    steps = method(*args, **kwargs)
+
+    async def at_the_first_read() -> Any:
+        assert middleware
+        return AsyncFollowed(steps, GraphRun(middleware))
+
+    return AsyncFollowed(None, Follower(), at_the_first_read) if middleware else steps
+
+
+def _guarded_by(graph: Any) -> Stopper | None:
+    """A graph's middleware of ours, if it has one. Its nodes are then given their guards."""
+    nodes = {name: part(node, "bound") for name, node in (part(graph, "nodes") or {}).items()}
+    # Each hook of a middleware, such as `after_model`, is the function of a node.
+    owners = (part(part(node, "func"), "__self__") for node in nodes.values())
+    middleware = next((owner for owner in owners if isinstance(owner, Stopper)), None)
+    for name, node in nodes.items() if middleware else ():
+        for field, guard in (("func", _guard), ("afunc", _aguard)):
+            function = part(node, field)
+            if function and not isinstance(function, _Guarded):
+                setattr(node, field, _Guarded(function, partial(guard, name)))
+    return middleware
+
+
+class _Guarded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    pass
+
+
+def _guard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
+    run = current_agent()
+    if not isinstance(run, GraphRun):
+        return function(*args, **kwargs)
+    try:
+        _raise_earlier_refusal(run, node)
+        return _unless_refused(run, node, function(*args, **kwargs))
+    except BudgetError as error:
+        return run.middleware._stop_node(node, args[0], error)
+
+
+async def _aguard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
+    run = current_agent()
+    if not isinstance(run, GraphRun):
+        return await function(*args, **kwargs)
+    try:
+        _raise_earlier_refusal(run, node)
+        return _unless_refused(run, node, await function(*args, **kwargs))
+    except BudgetError as error:
+        return run.middleware._stop_node(node, args[0], error)
+
+
+def _raise_earlier_refusal(run: GraphRun, node: str) -> None:
+    run.last_refusal = None
+    if node != "tools" and (refusal := run.take_refusal()):
+        raise refusal
+
+
+def _unless_refused(run: GraphRun, node: str, update: Any) -> Any:
+    """Older releases of langchain put a failed summary's error in place of the history."""
+    if run.last_refusal and node.startswith("SummarizationMiddleware."):
+        raise run.last_refusal
+    return update

@@ -5,6 +5,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
+from .._providers.fields import part
+
 ToolCall = Mapping[str, Any]
 
 
@@ -42,3 +44,9 @@ def with_every_call_answered(messages: Sequence[BaseMessage]) -> list[BaseMessag
             whole += [answer(call, "This tool call was not run.") for call in left]
         whole.append(message)
     return whole
+
+
+def calls_sent_to_the_tools(given: Any) -> list[ToolCall]:
+    """From either form of the input of an agent's `tools` node."""
+    calls = given if isinstance(given, list) else [part(given, "tool_call")]
+    return [call for call in calls if part(call, "type") == "tool_call"]

@@ -1,11 +1,27 @@
 """Drives the meter as an adapter does, for tests of the rules themselves."""
 
 from executionkit_integrations import CallUsage
-from executionkit_integrations._meter.call import Call
+from executionkit_integrations._meter import call as calls
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._values.usage import Reply
+
+
+class Call(calls.Call):
+    """With a short way to give each outcome."""
+
+    def end(self, reply, output=None):
+        return self.finish(calls.Outcome(reply, output))
+
+    async def aend(self, reply):
+        return await self.afinish(calls.Outcome(reply))
+
+    def fail(self, error, billed=None):
+        self.finish(calls.Outcome(error=error, is_billed=billed))
+
+    def release(self):
+        self.finish(calls.Outcome())
 
 
 def metered(tracker=None, **options):
@@ -35,7 +51,7 @@ def end(call, output):
 
 def stall_at_once(monkeypatch):
     """A stream that is silent counts as stalled without the usual seconds of waiting."""
-    monkeypatch.setattr("executionkit_integrations._meter.call.STALL_SECONDS", 0)
+    monkeypatch.setattr("executionkit_integrations._meter.reservation.STALL_SECONDS", 0)
 
 
 def waiters(handler):

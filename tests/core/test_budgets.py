@@ -13,7 +13,6 @@ from executionkit_integrations import (
     CostWarning,
     UnknownModelError,
 )
-from executionkit_integrations._meter.request import Batch
 from executionkit_integrations._values.errors import recast
 from executionkit_integrations.stores import _memory as _memory
 from tests.core.calls import end, metered, new_call, spend, started
@@ -83,13 +82,14 @@ def test_a_cap_of_zero_refuses_all_but_a_free_model(stop):
     assert spend(metered(output_rate=0, max_cost=0, stop=stop), limit=None) is None
 
 
-def test_a_call_with_no_limit_reserves_4096_tokens_or_the_largest_reply_seen():
-    handler = metered()
-    call = started(handler, limit=None)
-    assert handler.tracker.reserved == 4.096
-    end(call, 5000)
-    call = started(handler, limit=None)
-    assert handler.tracker.reserved == 5
+def test_a_call_with_no_limit_reserves_much_until_its_model_has_answered():
+    reserved = []
+    for length in (10, 5000, 10, 10):
+        handler = metered()  # A new one each time, as lengths are remembered for the process.
+        call = started(handler, limit=None)
+        reserved.append(handler.tracker.reserved)
+        end(call, length)
+    assert reserved == [32.768, 4.096, 10, 10]
 
 
 def test_before_limit_never_sends_an_assumed_limit_below_the_providers_minimum():
@@ -172,34 +172,15 @@ async def test_a_waiter_starts_when_the_cap_rises():
     assert handler.tracker.reserved == 1.1
 
 
-@pytest.mark.parametrize("stop", ["next_call", "before_limit"])
-async def test_parallel_batches_wait_for_room_instead_of_failing_half_way(stop):
-    handler = metered(max_cost=1, stop=stop)
-
-    async def run_batch():
-        batch = Batch(4)
-        calls = []
-        for _ in range(4):
-            calls.append(new_call(handler, batch=batch))
-            await calls[-1].astart()
-            await asyncio.sleep(0)
-        for call in calls:
-            end(call, 10)
-
-    await asyncio.gather(*(run_batch() for _ in range(10)))
-    assert handler.tracker.total_cost == 0.4
-
-
 def test_before_limit_refuses_embeddings_that_an_inner_handler_would_leave_unpriced():
     outer = metered(max_cost=1, stop="before_limit", embedding_rate=1e-6)
     with pytest.raises(UnknownModelError, match="embedding_rate"):
-        started(outer, metered(outer.tracker.child()), embedding=True)
-    assert started(
-        outer, metered(), embedding=True
-    ).is_reserved  # That one pays only its own budget.
+        started(outer, metered(outer.tracker.child()), embedding=True, is_remote=True)
+    # That one pays only its own budget.
+    assert started(outer, metered(), embedding=True, is_remote=True).held
 
 
 def test_a_reranker_with_no_rate_is_told_which_rate_it_needs():
     handler = metered(embedding_rate=1e-6, max_cost=1, stop="before_limit")
     with pytest.raises(UnknownModelError, match="per_search="):
-        started(handler, model="rerank-v3.5", embedding=True, limit=None)
+        started(handler, model="rerank-v3.5", embedding=True, is_remote=True, limit=None)

@@ -47,15 +47,14 @@ def test_an_override_caps_a_budget_whose_code_sets_no_cap(provider, store_url):
     assert billed(provider) == 0.2
 
 
-def test_before_limit_needs_a_limit_under_a_cap_that_only_the_store_knows(provider, store_url):
+def test_before_limit_sets_a_limit_under_a_cap_that_only_the_store_knows(provider, store_url):
     tracker = CostTracker(name="acme", store=store_url)
     client = LangChain(provider, max_tokens=None)
     with LangChainCostHandler(tracker, **RATES, stop="before_limit"):
         client.ask()
         tracker.override_cap(100)
-        with pytest.raises(BudgetExceededError, match="needs an output limit"):
-            client.ask()
-    assert (len(provider.bill), tracker.reserved) == (1, 0)
+        client.ask()
+    assert [request.limit for request in provider.requests] == [None, 4096]
 
 
 def test_no_credit_or_override_lifts_a_handlers_own_ceiling(provider):
@@ -180,7 +179,7 @@ def test_a_name_is_free_only_while_no_paid_model_answers_for_it(provider, framew
             framework(provider).ask()
 
 
-@pytest.mark.parametrize(("cap", "stop"), [(0.05, "before_limit"), (0, "next_call")])
+@pytest.mark.parametrize(("cap", "stop"), [(0.0005, "before_limit"), (0, "next_call")])
 def test_resets_at_is_none_for_a_call_that_no_period_has_room_for(provider, cap, stop):
     tracker = CostTracker(name="acme", max_cost=cap, per="day")
     tracker.credit(0.1)

@@ -162,7 +162,7 @@ def test_chat_rates_never_price_embeddings(options):
     assert "50 unpriced" in str(handler.tracker)
     assert handler.tracker.total_cost == 0
     with pytest.raises(UnknownModelError, match="embedding_rate"):
-        started(metered(stop="before_limit", **options), embedding=True)
+        started(metered(max_cost=1, **options), embedding=True, is_remote=True)
 
 
 def test_a_pricing_function_prices_calls_and_cannot_make_one_free_in_silence():

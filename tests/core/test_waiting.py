@@ -41,7 +41,7 @@ def test_a_waiter_whose_loop_has_stopped_holds_up_nobody_and_goes_on_later(handl
         started(handler).release()
         assert not lines_of(handler)
         runner.run(asyncio.wait_for(task, 10))
-    assert call.is_reserved
+    assert call.held
     assert not lines_of(handler)
 
 

@@ -3,7 +3,6 @@ import warnings
 import pytest
 
 from executionkit_integrations import CostWarning
-from executionkit_integrations.langchain import _run_ids
 from tests.loopback import Provider, langchain_models, runaway
 
 from .helpers import TOKENS
@@ -23,10 +22,8 @@ def model(provider):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_open_or_estimated_unasked():
-    _run_ids.open_runs.clear()
+def nothing_is_estimated_unasked():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CostWarning)
         yield
     assert [str(each.message) for each in caught if each.category is CostWarning] == []
-    assert not _run_ids.open_runs

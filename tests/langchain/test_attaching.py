@@ -4,7 +4,6 @@ import asyncio
 import copy
 import pickle
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
@@ -89,7 +88,7 @@ def test_the_handler_that_raises_first_loses_nothing_of_the_others(provider, mod
         assert_exact(handler, provider, calls=1)
 
 
-def test_a_block_sees_the_calls_that_callbacks_lose(provider, model):
+def test_a_call_with_callbacks_of_its_own_does_not_escape(provider, model):
     def inner(text):
         model.invoke(text, {"callbacks": []})
         model.generate(prompts(text))
@@ -98,7 +97,7 @@ def test_a_block_sees_the_calls_that_callbacks_lose(provider, model):
     with make_handler() as block:
         RunnableLambda(inner).invoke("Hi", using(passed))
     assert_exact(block, provider, calls=2)
-    assert passed.tracker.total_cost == 0
+    assert_exact(passed, provider, calls=2)
 
 
 async def test_a_block_reaches_tasks_and_langchains_threads(provider, model):
@@ -108,13 +107,6 @@ async def test_a_block_reaches_tasks_and_langchains_threads(provider, model):
         with ContextThreadPoolExecutor() as pool:
             pool.submit(model.invoke, "Hi").result()
     assert_exact(handler, provider, calls=4)
-
-
-def test_a_plain_thread_pool_needs_the_handler_passed(model):
-    with make_handler() as handler, ThreadPoolExecutor() as pool:
-        pool.submit(model.invoke, "Hi").result()
-        pool.submit(model.invoke, "Hi", using(handler)).result()
-    assert handler.tracker.usage.llm_calls == 1
 
 
 async def test_blocks_in_different_tasks_stay_apart(model):

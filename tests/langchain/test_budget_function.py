@@ -187,7 +187,7 @@ def fails_with(error):
     ("budget", "error", "words"),
     [
         (fails_with(KeyError("user_id")), KeyError, "user_id"),
-        (fails_with(NotImplementedError()), RuntimeError, "raised NotImplementedError"),
+        (fails_with(NotImplementedError()), NotImplementedError, None),
         (lambda config: None, TypeError, "returned NoneType"),
         (lambda config: 5, TypeError, "returned int"),
     ],
@@ -211,7 +211,7 @@ def test_no_embedding_or_stray_request_is_sent_if_it_fails(provider, budget):
 
 
 def test_a_stray_request_that_would_not_count_is_sent_if_it_fails(provider, budget):
-    with make_handler(budget), pytest.warns(CostWarning, match="watch="):
+    with make_handler(budget, watch="calls"):
         langchain_models.openai_embeddings(provider).embed_query("Hi")
     assert len(provider.requests) == 1
 

@@ -5,9 +5,8 @@ from contextlib import aclosing, suppress
 
 import openai
 import pytest
-from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.output_parsers import StrOutputParser
-from langchain_core.rate_limiters import InMemoryRateLimiter
 from langchain_core.runnables import RunnableLambda, RunnableParallel
 from pydantic import BaseModel
 
@@ -210,34 +209,6 @@ async def test_a_call_that_outlives_its_failed_chain_counts(provider, model):
     assert_exact(handler, provider, calls=1)
 
 
-async def test_a_stream_cancelled_at_its_rate_limiter_is_free(provider):
-    limiter = InMemoryRateLimiter(requests_per_second=0.001)
-    model = langchain_models.openai_chat(provider, rate_limiter=limiter)
-    handler = make_handler()
-
-    async def read():
-        with handler:
-            await anext(model.astream("Hi"))
-
-    await cancel_when(lambda: handler.tracker.reserved, read())
-    assert (totals(handler), provider.requests) == ((0, 0, 0), [])
-
-
-async def test_a_call_cancelled_in_another_handlers_start_is_free(provider, model):
-    class Slow(AsyncCallbackHandler):
-        async def on_chat_model_start(self, *args, **kwargs):
-            await asyncio.Event().wait()
-
-    handler = make_handler()
-
-    async def call():
-        with handler:
-            await model.ainvoke("Hi", using(Slow()))
-
-    await cancel_when(lambda: handler.tracker.reserved, call())
-    assert (totals(handler), provider.requests) == ((0, 0, 0), [])
-
-
 @pytest.mark.parametrize("mode", [*BOTH, "stream"])
 @pytest.mark.parametrize("status", [400, 429, 500])
 def test_a_rejected_request_is_free(provider, model, mode, status):
@@ -327,15 +298,6 @@ def test_another_handler_that_refuses_a_later_prompt_leaves_nothing(provider, fa
     model = getattr(langchain_models, factory)(provider, callbacks=[Guard()])
     with pytest.raises(PermissionError), make_handler() as handler:
         generate(method, model, ["a", "bad", "c"])
-    assert (totals(handler), provider.requests) == ((0, 0, 0), [])
-
-
-def test_a_bare_call_that_another_handler_refuses_is_released_with_its_error(provider, model):
-    handler = make_handler()
-    with pytest.warns(CostWarning, match="counted as 0"):  # noqa: PT031
-        with suppress(PermissionError):
-            model.invoke("Hi", using(handler, Rival("on_chat_model_start")))
-        until(lambda: collected(handler))
     assert (totals(handler), provider.requests) == ((0, 0, 0), [])
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from langchain.agents.middleware import (
     LLMToolEmulator,
+    ModelCallLimitMiddleware,
     ModelFallbackMiddleware,
     SummarizationMiddleware,
     after_model,
@@ -140,8 +141,8 @@ def test_the_graphs_handler_is_kept_beside_a_runs_own(provider, model):
 
 def test_the_model_is_not_called_once_a_step_before_it_was_refused(provider, model):
     handler = make_handler(max_cost=1, stop="before_limit")
-    unlimited = langchain_models.openai_chat(provider)
-    agent = served(model, handler, screening(unlimited), BudgetMiddleware(handler, "end"))
+    dear = langchain_models.openai_chat(provider, n=1000)
+    agent = served(model, handler, screening(dear), BudgetMiddleware(handler, "end"))
     assert kinds(agent.invoke(QUESTION, THREAD)) == ["human", "ai"]
     assert not provider.requests
 
@@ -335,3 +336,26 @@ def test_an_observer_changes_nothing(provider, model, mode):
     assert texts(state["messages"][2:]) == ["pong", "Done."]
     assert len(refusals) == 3
     assert_exact(handler, provider, calls=2)
+
+
+@sync_and_async
+@either_order
+def test_a_tools_refusal_is_raised_though_another_middleware_ends_the_agent(model, mode, order):
+    handler = make_handler(max_cost=0.1)
+    stack = [ModelCallLimitMiddleware(run_limit=1), BudgetMiddleware(handler)][::order]
+    agent = served(model, handler, *stack)
+    with pytest.raises(BudgetExceededError, match="The tool 'ping' was not run"):
+        run(mode, agent, QUESTION, THREAD)
+    assert_valid(saved(agent))
+
+
+@sync_and_async
+def test_the_middleware_alone_covers_other_middlewares_calls(provider, model, mode):
+    handler = make_handler(max_cost=0.3)
+    agent = make_agent(
+        model,
+        routing(model) if mode == "invoke" else screening(model),
+        BudgetMiddleware(handler, "end"),
+    )
+    run(mode, agent, QUESTION)
+    assert_exact(handler, provider, calls=3)

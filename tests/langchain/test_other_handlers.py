@@ -14,7 +14,6 @@ from .helpers import (
     BOTH,
     MODES,
     QUESTION,
-    V3_MODES,
     AsyncDiary,
     Diary,
     Rival,
@@ -72,7 +71,7 @@ async def test_an_async_v3_stream_that_reaches_the_cap_ends_once(model):
         assert list(diary.runs.values()) == [["llm_start", "llm_end"]]
 
 
-@pytest.mark.parametrize("mode", MODES + V3_MODES)
+@pytest.mark.parametrize("mode", [*MODES, "v3"])
 def test_all_who_heard_a_refused_call_start_hear_its_error(model, mode):
     handlers, others = around(make_handler(), make_handler(max_cost=0))
     with pytest.raises(BudgetExceededError):

@@ -5,6 +5,7 @@ import pickle
 import pytest
 from langchain_classic.agents import AgentExecutor, create_tool_calling_agent
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langgraph.checkpoint.memory import InMemorySaver
@@ -27,6 +28,7 @@ from .helpers import (
     make_agent,
     make_handler,
     make_tool,
+    reply,
     run,
     using,
 )
@@ -166,11 +168,22 @@ def test_before_limit_never_passes_the_cap(provider, model):
     assert_exact(handler, provider, calls=3)
 
 
-def test_before_limit_says_how_to_give_a_call_a_limit(provider):
+@pytest.mark.parametrize("mode", ["invoke", "astream"])
+@pytest.mark.parametrize("watch", ["all", "off"])
+@pytest.mark.parametrize("factory", ["openai_chat", "openai_responses", "ollama", "bedrock"])
+def test_before_limit_gives_a_call_a_limit_that_fits(provider, factory, watch, mode):
+    provider.reply = reply(output_tokens=1000)
+    model = getattr(langchain_models, factory)(provider)
+    handler = make_handler(max_cost=0.5, stop="before_limit", watch=watch)
+    run(mode, model, "Hi", using(handler))
+    assert provider.requests[0].limit == 98
+    assert handler.tracker.total_cost == bill(provider) < 0.5
+
+
+def test_before_limit_says_how_to_give_a_limit_to_a_model_that_takes_none():
     handler = make_handler(max_cost=100, stop="before_limit")
     with pytest.raises(BudgetExceededError, match="Give the model max_tokens"):
-        langchain_models.openai_chat(provider).invoke("Hi", using(handler))
-    assert not provider.requests
+        FakeListChatModel(responses=["Hello"]).invoke("Hi", using(handler))
 
 
 @pytest.mark.parametrize(
@@ -187,20 +200,16 @@ def test_before_limit_says_how_to_give_a_call_a_limit(provider):
 def test_before_limit_bounds_a_call_by_the_limit_that_is_sent(provider, factory, options, bound):
     model = getattr(langchain_models, factory)(provider, **options).bind(**bound)
     handler = make_handler(max_cost=0.99, stop="before_limit")
-    with pytest.raises(BudgetExceededError, match=r"could cost 1\.00"):
-        model.invoke("Hi", using(handler))
-    handler.max_cost = 1.01
+    provider.reply = reply(output_tokens=1000)
     model.invoke("Hi", using(handler))
-    assert len(provider.requests) == 1
-    assert handler.tracker.total_cost == bill(provider)
+    assert 0.9 < handler.tracker.total_cost == bill(provider) <= 0.99
 
 
 def test_before_limit_sees_a_limit_given_to_a_text_models_generate(provider):
     model = langchain_models.openai_completions(provider, max_tokens=9)
     handler = make_handler(max_cost=0.5, stop="before_limit")
-    with pytest.raises(BudgetExceededError):
-        model.generate(["Hi"], callbacks=[handler], max_tokens=200)
-    assert not provider.requests
+    model.generate(["Hi"], callbacks=[handler], max_tokens=200)
+    assert provider.requests[0].limit == 98
 
 
 @pytest.mark.parametrize("mode", BOTH)

@@ -1,9 +1,7 @@
 """Every way to attach a handler, and the set-ups in which LlamaIndex drops one."""
 
 import asyncio
-import contextvars
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import llama_index.core
@@ -202,14 +200,6 @@ async def test_a_block_reaches_sync_tools_and_an_agent_awaited_after_it(provider
     assert_exact(handler, provider, calls=3)
 
 
-def test_a_block_reaches_a_thread_pool_only_with_its_context(llm):
-    with make_handler() as handler, ThreadPoolExecutor(1) as pool:
-        pool.submit(llm.complete, "Lost").result()
-        assert handler.tracker.total_cost == 0
-        pool.submit(contextvars.copy_context().run, llm.complete, "Counted").result()
-    assert handler.tracker.total_cost == CALL
-
-
 def test_the_users_other_handlers_see_the_reply_that_reached_the_cap(provider):
     counter = TokenCountingHandler(str.split)
     manager = CallbackManager([make_handler(max_cost=CALL), counter])
@@ -283,5 +273,5 @@ def test_a_handler_that_another_forwards_events_to_counts_once(in_a_block, provi
     llm = models.openai_chat(provider, callback_manager=CallbackManager([Forwarding(str.split)]))
     with handler if in_a_block else nullcontext():
         llm.complete("Hello")
-        list(llm.stream_complete("Hello"))
+        list(llm.stream_complete("Hello", stream_options={"include_usage": True}))
     assert_exact(handler, provider, calls=2)

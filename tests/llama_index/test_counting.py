@@ -6,7 +6,6 @@ import json
 
 import pytest
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent
-from llama_index.core.callbacks import CallbackManager, LlamaDebugHandler
 from llama_index.core.llms import ChatMessage, CompletionResponse, ImageBlock, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
 from llama_index.core.tools import QueryEngineTool
@@ -75,7 +74,7 @@ async def test_a_langchain_model_is_exact(method, provider):
 @pytest.mark.parametrize("method", ["chat", "achat", "stream_chat", "stream_complete"])
 async def test_an_unwatched_langchain_model_is_estimated_once(method, provider):
     handler = make_handler(watch="off")
-    with handler, pytest.warns(CostWarning, match="LangChainCostHandler"):  # noqa: PT031
+    with handler, pytest.warns(CostWarning, match="estimate"):  # noqa: PT031
         await call(bridged(provider), method)
         await until(lambda: not handler.tracker.reserved)
     assert handler.tracker.usage.llm_calls == len(provider.requests) == 1
@@ -186,17 +185,13 @@ async def test_bedrocks_thread_is_watched_for_the_call_that_started_it(provider)
     assert [handler.tracker.total_cost for handler in handlers] == [1, 1, 1]
 
 
-def test_a_record_names_its_event_and_its_reply(llm):
-    handler, records, debug = (
-        make_handler(watch="off"),
-        [],
-        LlamaDebugHandler(print_trace_on_end=False),
-    )
-    llm.callback_manager = CallbackManager([debug])
+def test_a_record_names_its_span_and_its_reply(llm):
+    handler, records = make_handler(), []
     handler.tracker.subscribe(records.append)
     reply = handler.attach(llm).complete("Hello")
-    [(start, _)] = debug.get_llm_inputs_outputs()
-    assert [(each.run_id, each.response_id) for each in records] == [(start.id_, reply.raw.id)]
+    [record] = records
+    assert record.run_id.startswith("OpenAI.complete-")
+    assert record.response_id == reply.raw.id
 
 
 @pytest.mark.parametrize("make", [models.openai_chat, models.openai_responses, models.bedrock])
@@ -282,7 +277,7 @@ def test_a_request_that_timed_out_is_estimated(provider):
     with (
         provider.hold(),
         make_handler() as handler,
-        pytest.warns(CostWarning, match="APITimeoutError"),
+        pytest.warns(CostWarning, match="Timeout"),
         pytest.raises(APITimeoutError),
     ):
         models.openai_chat(provider, max_tokens=20).complete("Hello", timeout=0.3)

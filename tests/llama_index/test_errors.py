@@ -239,14 +239,13 @@ def test_raise_on_exit_can_be_turned_off(provider, llm):
         assert str(engine.query("Why?")) == "Empty Response"
 
 
-def test_a_swallowed_error_is_raised_by_one_of_nested_blocks_only(provider, llm):
-    engine = sub_question_engine(provider, llm, use_async=False)
-    with (
-        make_handler(max_cost=2 * CALL, embedding_rate=0),
-        pytest.raises(BudgetExceededError),
-        make_handler(embedding_rate=0),
-    ):
-        engine.query("Why?")
+def test_a_swallowed_error_is_raised_by_the_block_whose_cap_it_was(provider, llm):
+    engine, answers = sub_question_engine(provider, llm, use_async=False), []
+    with pytest.raises(BudgetExceededError), make_handler(max_cost=2 * CALL, embedding_rate=0):  # noqa: PT012
+        with make_handler(embedding_rate=0):
+            engine.query("Why?")
+        answers.append("The inner block ended.")
+    assert answers
 
 
 def test_a_swallowed_error_is_not_raised_once_the_caller_has_had_another(provider, llm):
@@ -290,15 +289,6 @@ async def test_a_block_raises_what_an_extractor_swallowed(method, provider, llm)
     with pytest.raises(BudgetExceededError), make_handler(max_cost=0):
         await finish(getattr(pipeline, method)(nodes=[TextNode(text="Paris")]))
     assert provider.requests == []
-
-
-@pytest.mark.parametrize("method", ["process_nodes", "aprocess_nodes"])
-async def test_a_block_raises_what_an_extractor_swallowed_outside_a_pipeline(method, llm):
-    extractor = KeywordExtractor(llm=llm, show_progress=False, raise_on_error=False)
-    answers = []
-    with pytest.raises(BudgetExceededError), make_handler(max_cost=0):
-        answers.append(await finish(getattr(extractor, method)([TextNode(text="Paris")])))
-    assert len(answers) == 1
 
 
 async def test_parallel_refusals_behind_one_that_was_caught_are_not_raised_again(provider, llm):

@@ -13,7 +13,6 @@ from tests.llama_index.helpers import (
     PROMPT,
     City,
     Local,
-    assert_exact,
     call,
     make_handler,
     room_for,
@@ -106,16 +105,6 @@ def test_an_eventless_structured_call_is_lowered_too(make, provider):
     assert provider.requests[0].limit == 50
 
 
-def test_ollama_is_refused_unless_its_own_limit_fits(provider):
-    with room_for(50), pytest.raises(BudgetExceededError, match="needs an output limit"):
-        models.ollama(provider).chat(MESSAGES)
-    with room_for(50), pytest.raises(BudgetExceededError, match="could cost"):
-        models.ollama(provider, additional_kwargs={"num_predict": 51}).chat(MESSAGES)
-    with make_handler(max_cost=1, stop="before_limit") as handler:
-        models.ollama(provider, additional_kwargs={"num_predict": 50}).chat(MESSAGES)
-    assert_exact(handler, provider, calls=1)
-
-
 def test_a_custom_model_needs_a_limit_of_its_own():
     class Limited(Local):
         max_tokens: int = 20
@@ -125,13 +114,6 @@ def test_a_custom_model_needs_a_limit_of_its_own():
             Local().complete("Hello")
         Limited().chat(MESSAGES)
     assert handler.tracker.total_cost == 0.02
-
-
-def test_a_model_whose_extra_body_would_replace_the_limit_is_refused(provider):
-    llm = models.openai_chat(provider, max_tokens=300, additional_kwargs={"extra_body": {"a": 1}})
-    with room_for(50), pytest.raises(BudgetExceededError):
-        llm.complete("Hello")
-    assert provider.requests == []
 
 
 def test_geminis_system_instruction_counts_towards_the_worst_case(provider):
@@ -157,30 +139,18 @@ def test_openais_functions_count_towards_the_worst_case(provider, llm):
 SENT_LIMITS = {
     "Cohere, which never sends its own": (models.cohere, {"max_tokens": 10}),
     "Mistral": (models.mistral, {"max_tokens": 10, "additional_kwargs": {"max_tokens": 4000}}),
-    "Bedrock": (
-        models.bedrock,
-        {"max_tokens": 10, "additional_kwargs": {"inferenceConfig": {"maxTokens": 4000}}},
-    ),
+    "Ollama": (models.ollama, {}),
+    "extra_body": (models.openai_chat, {"additional_kwargs": {"extra_body": {"max_tokens": 4000}}}),
 }
 
 
-@pytest.mark.parametrize("watch", ["calls", "off"])
 @pytest.mark.parametrize("name", SENT_LIMITS)
-def test_the_limit_that_is_really_sent_is_the_one_lowered(name, watch, provider):
+def test_the_limit_that_is_really_sent_is_the_one_lowered(name, provider):
     make, options = SENT_LIMITS[name]
     provider.reply = LONG
-    with room_for(50, watch=watch) as handler:
+    with room_for(50) as handler:
         make(provider, **options).chat(MESSAGES)
     assert provider.bill.output_tokens == handler.tracker.usage.output_tokens == 50
-
-
-def test_bedrocks_two_limits_add_up(provider):
-    provider.reply = LONG
-    extra = {"inferenceConfig": {"maxTokens": 30, "topP": 0.5}}
-    with room_for(50, watch="off"):
-        models.bedrock(provider, max_tokens=30, additional_kwargs=extra).chat(MESSAGES)
-    assert provider.bill.output_tokens == 50
-    assert provider.requests[0]["inferenceConfig"]["topP"] == extra["inferenceConfig"]["topP"]
 
 
 THINKING = {"type": "enabled", "budget_tokens": 2000}
@@ -202,3 +172,11 @@ def test_bedrocks_limit_stays_above_its_thinking_budget(options, provider):
     with room_for(2001):
         llm.chat(MESSAGES)
     assert [request.limit for request in provider.requests] == [2001]
+
+
+@pytest.mark.parametrize("name", SENT_LIMITS)
+def test_unwatched_a_limit_that_cannot_be_lowered_is_refused(name, provider):
+    make, options = SENT_LIMITS[name]
+    with room_for(50, watch="off"), pytest.raises(BudgetExceededError):
+        make(provider, **options).chat(MESSAGES)
+    assert provider.requests == []

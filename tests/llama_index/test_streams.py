@@ -122,9 +122,9 @@ async def test_bedrocks_thread_sends_an_async_stream_that_is_never_read(provider
     with provider.hold(), make_handler() as handler:
         stream = await llm.astream_chat(MESSAGES)
         await until(lambda: provider.requests)
-        with pytest.warns(CostWarning, match="ended early"):
-            del stream
-    assert_estimated(handler, 20)
+        del stream
+    await until(lambda: not handler.tracker.reserved)
+    assert_exact(handler, provider, calls=1)
 
 
 async def test_a_cancelled_call_is_charged_its_expected_cost(provider, llm):

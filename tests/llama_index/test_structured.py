@@ -96,7 +96,7 @@ class Eventless(Local):
 
 @pytest.mark.parametrize("prefix", ["", "stream_"])
 async def test_an_unknown_models_eventless_call_is_estimated(prefix):
-    with make_handler() as handler, pytest.warns(CostWarning, match="fires no event"):
+    with make_handler() as handler, pytest.warns(CostWarning, match="estimate"):
         await predict(Eventless(), prefix)
     assert handler.tracker.usage.llm_calls == 1
     assert handler.tracker.estimated_part == handler.tracker.total_cost > 0

@@ -39,13 +39,12 @@ def ask_directly(provider):
     return client.chat.completions.create(model="gpt-4o", messages=messages)
 
 
-@pytest.mark.parametrize("watch", ["all", "off"])
 @pytest.mark.parametrize(
     "make", [models.openai_chat, models.openai_responses, models.gemini, models.ollama]
 )
-async def test_each_kind_of_call_counts_once(make, watch, provider):
+async def test_each_kind_of_call_counts_once(make, provider):
     llm = make(provider)
-    with make_handler(watch=watch) as handler:
+    with make_handler() as handler:
         for method in METHODS:
             if method.startswith("a"):
                 await call(llm, method)

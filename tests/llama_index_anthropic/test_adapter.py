@@ -7,11 +7,11 @@ import pickle
 from operator import attrgetter
 
 import pytest
+from executionkit_integrations.llama_index._internals import clients
 from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.llms.callbacks import llm_completion_callback
 
 from executionkit_integrations import BudgetExceededError, CostWarning
-from executionkit_integrations.llama_index._internals import clients
 from tests.llama_index.helpers import (
     CALL,
     LONG_TOOL_CALL,

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from executionkit_integrations import BudgetExceededError, Rates
-from executionkit_integrations._wire.patches import uninstall
+from executionkit_integrations._wire.patches import PATCHES
 from executionkit_integrations.langchain import LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 from tests.loopback import Reply, langchain_models, llama_index_models
@@ -117,7 +117,7 @@ def make_calls(provider):
 @pytest.mark.parametrize("neighbour", [sentry, opentelemetry, vcrpy, respx])
 @pytest.mark.parametrize("first", ["watcher", "neighbour"])
 def test_the_total_is_the_bill_while_it_patches_and_after(provider, tmp_path, neighbour, first):
-    uninstall()
+    PATCHES.uninstall()
     with cost_warnings() as warned, ExitStack() as patched:
         if first == "neighbour":
             patched.enter_context(neighbour(tmp_path))
@@ -137,7 +137,7 @@ def test_the_total_is_the_bill_while_it_patches_and_after(provider, tmp_path, ne
 def test_requests_are_still_counted_once_opentelemetry_is_turned_off(provider, tmp_path):
     from opentelemetry.instrumentation.requests import RequestsInstrumentor
 
-    uninstall()
+    PATCHES.uninstall()
     with opentelemetry(tmp_path), LangChainCostHandler(**RATES, watch="all") as handler:
         RequestsInstrumentor().uninstrument()
         requests.post(f"{provider.openai_url}/chat/completions", json=CHAT)
@@ -149,7 +149,7 @@ def test_requests_are_still_counted_once_opentelemetry_is_turned_off(provider, t
 def test_a_reply_that_responses_mocks_counts_like_a_real_one(provider, first, stream):
     import responses
 
-    uninstall()
+    PATCHES.uninstall()
     url = f"{provider.openai_url}/chat/completions"
     if first == "watcher":
         LangChainCostHandler(**RATES)

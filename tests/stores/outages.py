@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from unittest import mock
 
 from executionkit_integrations import CallUsage, CostTracker
-from executionkit_integrations._meter.call import Call
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._tracker import writer
 from executionkit_integrations._values.usage import Reply
+from tests.core.calls import Call
 
 
 @contextmanager

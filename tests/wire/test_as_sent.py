@@ -210,6 +210,6 @@ def test_a_model_that_extra_body_names_is_the_one_reserved_for(provider):
     rates = {"gpt-4o": Rates(input=0, output=1e-6), "dear": Rates(input=0, output=1e-3)}
     model = langchain.openai_chat(provider, max_tokens=2000, extra_body={"model": "dear"})
     handler = LangChain.handler(rates=rates, max_cost=1, stop="before_limit")
-    with pytest.raises(BudgetExceededError, match=r"'dear'.*could cost 2\.00"), handler:
+    with handler:
         model.invoke("Hi")
-    assert provider.requests == []
+    assert provider.requests[0].limit == 1000

@@ -183,11 +183,9 @@ def test_the_frameworks_figures_count_for_an_unreadable_reply(provider, body, co
 @pytest.mark.parametrize(
     "broken",
     [
-        "_wire.outgoing.origins_here",
-        "_wire.outgoing._read_request",
+        "_wire.outgoing._request_of",
         "_wire.framing.parse",
-        "_meter.call.Call.sending",
-        "_meter.call.Call.received",
+        "_wire.exchange.Body",
     ],
 )
 def test_a_fault_of_ours_lets_the_request_go_on(provider, monkeypatch, broken):

@@ -100,7 +100,9 @@ def read_stream(handler, path, body, events, is_cut):
         handler,
         suppress(httpx.ReadError),
         closing(serving(httpx, chunks(), SSE)) as client,
-        client.stream("POST", f"http://provider.test{path}", json=body) as response,
+        client.stream(
+            "POST", f"https://generativelanguage.googleapis.com{path}", json=body
+        ) as response,
     ):
         response.read()
     return handler.tracker

@@ -14,7 +14,6 @@ from tests.wire.helpers import (
     allows_estimates,
     assert_exact,
     both_frameworks,
-    cost_warnings,
     openai_client,
 )
 
@@ -46,13 +45,6 @@ def test_a_direct_call_in_a_hook_counts(provider, post):
         post(provider, lambda: ask_the_sdk(provider))
     assert len(provider.bill) == 2
     assert_exact(handler, provider)
-
-
-@either_library
-def test_by_default_it_is_warned_of(provider, post):
-    with cost_warnings() as warned, LangChainCostHandler(**RATES):
-        post(provider, lambda: ask_the_sdk(provider))
-    assert 'watch="all"' in warned[0]
 
 
 @either_event

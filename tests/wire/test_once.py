@@ -92,11 +92,11 @@ def test_a_direct_call_from_a_callback_is_not_the_models(provider):
         def on_chat_model_start(self, *args, **kwargs):
             openai_client(provider).chat.completions.create(**CHAT | {"model": "moderator"})
 
-    handler = LangChainCostHandler(**RATES)
+    handler = LangChainCostHandler(**RATES, watch="calls")
     with cost_warnings() as warned, handler:
         langchain_models.openai_chat(provider).invoke("Hi", {"callbacks": [handler, Moderator()]})
     assert handler.tracker.usage.input_tokens == provider.bill.where(model="gpt-4o").input_tokens
-    assert len(warned) == 1
+    assert warned == []
 
 
 @both_frameworks

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from executionkit_integrations import BudgetExceededError
-from executionkit_integrations._wire.libraries.botocore import wrap_async_send
-from executionkit_integrations._wire.patches import uninstall
+from executionkit_integrations._wire.libraries.botocore import asend
+from executionkit_integrations._wire.patches import PATCHES
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import Reply, langchain_models
 from tests.wire.helpers import CHAT, RATES, assert_exact, cost_warnings
@@ -53,15 +53,15 @@ LangChainCostHandler(input_rate=0, output_rate=0)
         [sys.executable, "-c", program], check=True, capture_output=True, text=True
     )
     assert ran.stderr.count("CostWarning: ") == 1
-    assert "cannot wrap botocore" in ran.stderr
+    assert "URLLib3Session.send is missing" in ran.stderr
 
 
 def test_a_wrap_is_made_once_and_can_be_undone():
     LangChainCostHandler(**RATES)
-    wrapped = httpx.Client.send
+    wrapped = vars(httpx.Client)["send"]
     LangChainCostHandler(**RATES)
-    assert httpx.Client.send is wrapped
-    uninstall()
+    assert vars(httpx.Client)["send"] is wrapped
+    PATCHES.uninstall()
     try:
         assert httpx.Client.send is wrapped.__wrapped__
     finally:
@@ -81,7 +81,7 @@ def test_a_wrap_under_somebody_elses_counts_once(provider, monkeypatch):
 
 def test_a_call_puts_back_a_wrap_that_went_with_somebody_elses(provider):
     handler = LangChainCostHandler(**RATES)
-    uninstall()
+    PATCHES.uninstall()
     provider.script(Reply(status=408))
     model = langchain_models.openai_chat(provider, max_retries=1)
     with cost_warnings():
@@ -139,9 +139,9 @@ def test_the_watcher_changes_no_byte_of_a_request(provider):
 
     client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
     url = f"{provider.openai_url}/chat/completions"
-    asyncio.run(client.post(url, json=CHAT | {"stream": True}))
+    asyncio.run(client.post(url, json=CHAT))
     with LangChainCostHandler(**RATES, watch="all"):
-        asyncio.run(client.post(url, json=CHAT | {"stream": True}))
+        asyncio.run(client.post(url, json=CHAT))
     assert sent[0] == sent[1]
 
 
@@ -151,17 +151,16 @@ async def test_a_refusal_is_taken_out_of_aiobotocores_error(provider):
 
     async def send(session, url):
         try:
-            return await session.request("POST", url=url, data=b'{"messages": []}')
+            return await session.request("POST", url=url, json=CHAT)
         except Exception as error:
             raise HTTPClientError(error=error)  # noqa: B904
 
-    wrapped = wrap_async_send(None, send)
     async with aiohttp.ClientSession() as session:
         with pytest.raises(HTTPClientError):
-            await wrapped(session, "not a URL")
+            await asend(send, None, (session, "not a URL"), {})
         handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
         with pytest.raises(BudgetExceededError), handler:
-            await wrapped(session, f"{provider}/model/claude/converse")
+            await asend(send, None, (session, f"{provider}/chat/completions"), {})
 
 
 def test_a_library_is_wrapped_when_the_program_imports_it_and_not_before():

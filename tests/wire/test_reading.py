@@ -30,14 +30,12 @@ from tests.wire.helpers import (
     allows_estimates,
     assert_exact,
     bedrock_client,
-    bill,
-    both_frameworks,
     cost_warnings,
     openai_client,
     whole_and_streamed,
 )
 from tests.wire.test_bad_bodies import EVENTS, JSON, SSE, WHOLE, in_pieces, serving
-from tests.wire.test_strays import (
+from tests.wire.test_direct_calls import (
     TO_CLAUDE,
     WITH_USAGE,
     acall_aiohttp,
@@ -64,15 +62,6 @@ def handler():
 def assert_costs(handler, cost):
     status = handler.tracker.status()
     assert (status.total_cost, status.estimated_part, status.reserved) == (cost, 0, 0)
-
-
-@allows_estimates
-@both_frameworks
-def test_a_direct_call_that_is_recorded_with_charge_counts_once(provider, framework):
-    with framework.handler(**RATES) as handler:
-        call_openai(provider, streamed=False)
-        handler.tracker.charge(bill(provider))
-    assert_exact(handler, provider)
 
 
 @whole_and_streamed

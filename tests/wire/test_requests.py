@@ -74,15 +74,6 @@ def test_a_frameworks_own_call_counts_once(provider, watch):
     assert (handler.tracker.usage.llm_calls, warned) == (1, [])
 
 
-def test_by_default_a_stray_that_the_program_charges_counts_once(provider):
-    with cost_warnings() as warned, LangChainCostHandler(**RATES) as handler:
-        post(provider)
-        handler.tracker.charge(bill(provider))
-    assert_exact(handler, provider)
-    (warning,) = warned
-    assert 'watch="all"' in warning
-
-
 def decoded_by_attribute(response):
     response.raw.decode_content = True
     return b"".join(iter(lambda: response.raw.read(7), b""))
@@ -263,7 +254,10 @@ def test_urllib3s_retries_are_each_charged(handler, is_stray):
         else:
             OwnModel(url=url, session=retrying()).invoke("Hi")
     assert len(received) == 3
-    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.006, 0.004)
+    spent, estimated = handler.tracker.total_cost, handler.tracker.estimated_part
+    assert spent - estimated == pytest.approx(0.002)
+    # Only a model's run knows that a request is a retry, whose figures then correct the estimate.
+    assert estimated > 0.004 if is_stray else estimated == 0.004
 
 
 @allows_estimates
@@ -348,7 +342,7 @@ def test_other_traffic_passes_untouched(provider):
 
 
 def test_a_fault_of_ours_lets_the_request_go_on(provider, handler, monkeypatch):
-    monkeypatch.setattr("executionkit_integrations._wire.outgoing._read_request", None)
+    monkeypatch.setattr("executionkit_integrations._wire.outgoing._request_of", None)
     with cost_warnings() as warned, handler:
         assert post(provider).json()["choices"]
     assert "watcher failed" in warned[0]

@@ -1,0 +1,50 @@
+"""Every patch of LangChain and LangGraph."""
+
+from functools import partial
+
+from .._meter.patching import Patch, Patches, Wrapper
+from . import _agents, _runs, _tools
+
+_CHAT = ("langchain_core.language_models.chat_models", "BaseChatModel")
+_TEXT = ("langchain_core.language_models.llms", "BaseLLM")
+_TOOL = ("langchain_core.tools.base", "BaseTool")
+_RETRIEVER = ("langchain_core.retrievers", "BaseRetriever")
+
+_PUBLIC: dict[str, Wrapper] = {
+    "invoke": _runs.with_config,
+    "ainvoke": _runs.awith_config,
+    "generate": _runs.generate,
+    "agenerate": _runs.agenerate,
+    "stream": _runs.stream,
+    "astream": _runs.astream,
+}
+_IMPLEMENTED = {
+    "_generate": _runs.spend,
+    "_agenerate": _runs.aspend,
+    "_stream": _runs.spend_on_a_stream,
+    "_astream": _runs.aspend_on_a_stream,
+}
+
+OF_THE_HANDLER = Patches(
+    *(Patch(*base, *each) for base in (_CHAT, _TEXT) for each in _PUBLIC.items()),
+    *(
+        Patch(*base, name, partial(wrapper, name), in_subclasses=True)
+        for base in (_CHAT, _TEXT)
+        for name, wrapper in _IMPLEMENTED.items()
+    ),
+    Patch(*_TEXT, "batch", _runs.with_config),
+    Patch(*_TEXT, "abatch", _runs.awith_config),
+    Patch(*_CHAT, "_chat_model_stream_v3", _runs.stream_v3, is_optional=True),
+    Patch(*_CHAT, "_achat_model_stream_v3", _runs.astream_v3, is_optional=True),
+    Patch(*_TOOL, "run", _tools.run),
+    Patch(*_TOOL, "arun", _tools.arun),
+    Patch(*_RETRIEVER, "invoke", _tools.retrieve),
+    Patch(*_RETRIEVER, "ainvoke", _tools.aretrieve),
+    if_missing="its calls reserve nothing, and parallel ones can pass the cap together.",
+)
+
+OF_THE_MIDDLEWARE = Patches(
+    Patch("langgraph.pregel", "Pregel", "stream", _agents.stream),
+    Patch("langgraph.pregel", "Pregel", "astream", _agents.astream),
+    if_missing="a refusal of another middleware's own call is raised, whatever on_limit says.",
+)

@@ -1,0 +1,70 @@
+"""Every patch of LlamaIndex. `install` also adds one span handler to its root dispatcher."""
+
+from collections.abc import Callable
+from functools import partial
+
+from llama_index_instrumentation import get_dispatcher
+
+from .._meter.patching import Patch, Patches
+from . import _runs, _swallowing, _workers
+from ._spans import SpanListener
+
+_LLM = ("llama_index.core.base.llms.base", "BaseLLM")
+_STRUCTURED = ("llama_index.core.llms.llm", "LLM")
+_TEXT = ("llama_index.core.base.embeddings.base", "BaseEmbedding")
+_IMAGE = ("llama_index.core.embeddings.multi_modal_base", "MultiModalEmbedding")
+_CHAT = ("llama_index.core.chat_engine.types", "StreamingAgentChatResponse")
+_PIPELINE = ("llama_index.core.ingestion.pipeline", "IngestionPipeline")
+
+
+def _in_subclasses(
+    base: tuple[str, str], wrapper: Callable[..., object], *names: str
+) -> list[Patch]:
+    return [Patch(*base, name, partial(wrapper, name), in_subclasses=True) for name in names]
+
+
+PATCHES = Patches(
+    *_in_subclasses(_LLM, _runs.call, "chat", "complete", "stream_chat", "stream_complete"),
+    *_in_subclasses(_LLM, _runs.acall, "achat", "acomplete", "astream_chat", "astream_complete"),
+    # Some classes send these without calling `chat`, and fire no event.
+    *_in_subclasses(_STRUCTURED, _runs.call, "structured_predict", "stream_structured_predict"),
+    *_in_subclasses(_STRUCTURED, _runs.acall, "astructured_predict", "astream_structured_predict"),
+    # An embedding model's public methods fire the events, and look in its `embeddings_cache`.
+    *_in_subclasses(
+        _TEXT, _runs.embed, "get_query_embedding", "get_text_embedding", "get_text_embedding_batch"
+    ),
+    *_in_subclasses(
+        _TEXT,
+        _runs.aembed,
+        "aget_query_embedding",
+        "aget_text_embedding",
+        "aget_text_embedding_batch",
+    ),
+    *_in_subclasses(_IMAGE, _runs.embed, "get_image_embedding", "get_image_embedding_batch"),
+    *_in_subclasses(_IMAGE, _runs.aembed, "aget_image_embedding", "aget_image_embedding_batch"),
+    # They call these for each request.
+    *_in_subclasses(
+        _TEXT, _runs.call, "_get_query_embedding", "_get_text_embedding", "_get_text_embeddings"
+    ),
+    *_in_subclasses(_TEXT, _runs.acall, "_aget_query_embedding", "_aget_text_embedding"),
+    *_in_subclasses(_TEXT, _runs.acall_in_a_batch, "_aget_text_embeddings"),
+    *_in_subclasses(_IMAGE, _runs.call, "_get_image_embedding", "_get_image_embeddings"),
+    *_in_subclasses(_IMAGE, _runs.acall, "_aget_image_embedding", "_aget_image_embeddings"),
+    Patch(*_PIPELINE, "run", _workers.run),
+    Patch(*_PIPELINE, "arun", _workers.arun),
+    Patch(*_CHAT, "response_gen", _swallowing.read_chat),
+    Patch(*_CHAT, "async_response_gen", _swallowing.aread_chat),
+    Patch("workflows.handler", "WorkflowHandler", "stop_event_result", _swallowing.await_workflow),
+    Patch(
+        "llama_index.core.extractors.interface",
+        "BaseExtractor",
+        "_aextract_with_retry",
+        _swallowing.extract,
+    ),
+    if_missing="calls through it may be miscounted, or a refusal may be lost.",
+)
+
+
+def install() -> None:
+    PATCHES.install()
+    get_dispatcher().add_span_handler(SpanListener())
