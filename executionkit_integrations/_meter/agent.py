@@ -1,23 +1,127 @@
 """One run of an agent that stops cleanly at the cap, in either framework."""
 
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeGuard, get_args
 
-from .._values.errors import BudgetError
+from .._tracker.direct_charge import SPARED
+from .._values.errors import BudgetError, BudgetExceededError
 from . import threads
 
+OnLimit = Literal["raise", "end", "interrupt", "answer"]
+Message = str | Callable[[BudgetExceededError], str]
+
+MARK = "budget_exceeded"  # The key of the budget's figures in a last message's metadata.
+
+_FINAL_PROMPT = (
+    "The budget for this task is spent, so no more tools can be used. Give your final answer now, "
+    "from what you have found so far, and say what is left unverified."
+)
+_RECENT_INPUTS = 8
+
 AGENT: ContextVar["AgentRun | None"] = ContextVar("executionkit_agent", default=None)
-threads.carry(AGENT)
+_TOOL: ContextVar["ToolRun | None"] = ContextVar("executionkit_agents_tool", default=None)
+for _variable in (AGENT, _TOOL, SPARED):
+    threads.carry(_variable)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the user wants of an agent that reaches the cap."""
+
+    on_limit: OnLimit = "raise"
+    message: Message | None = None
+    final_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_limit not in get_args(OnLimit):
+            choices = "'raise', 'end', 'interrupt' or 'answer'"
+            raise ValueError(f"on_limit must be {choices}, not {self.on_limit!r}.")
+        if not (self.message is None or isinstance(self.message, str) or callable(self.message)):
+            kind = type(self.message).__name__
+            raise TypeError(f"message must be a string or a function of the error, not {kind}.")
+        if not (self.final_prompt is None or isinstance(self.final_prompt, str)):
+            raise TypeError(
+                f"final_prompt must be a string, not {type(self.final_prompt).__name__}."
+            )
+
+    @property
+    def prompt(self) -> str:
+        return self.final_prompt or _FINAL_PROMPT
+
+    def ends_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
+        return self.on_limit in ("end", "answer") and isinstance(error, BudgetExceededError)
+
+    def pauses_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
+        return self.on_limit == "interrupt" and isinstance(error, BudgetExceededError)
+
+    def text(self, error: BudgetExceededError) -> str:
+        if self.message is None:
+            return str(error)
+        text = self.message(error) if callable(self.message) else self.message
+        if not isinstance(text, str):
+            raise TypeError(
+                f"The message function must return a string, not {type(text).__name__}."
+            )
+        return text
+
+
+def figures_of(error: BudgetExceededError) -> dict[str, Any]:
+    """Plain JSON, as it goes into checkpoints and on to a server's clients."""
+    return {
+        "budget": error.budget,
+        "spent": error.spent,
+        "max_cost": error.max_cost,
+        "resets_at": error.resets_at.isoformat() if error.resets_at else None,
+    }
 
 
 class AgentRun:
     """Beneath it no paid reply is lost: none is cut, or failed at its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+        self.outer = current_agent()
         self.is_open = True
         self.last_refusal: BudgetError | None = None  # Of a call beneath it.
+        # The outermost run that has promised an answer. All calls beneath it are admitted as under
+        # "before_limit", and wait only for each other.
+        inherited = self.outer.answering if self.outer else None
+        self.answering: AgentRun | None = inherited or (
+            self if ending.on_limit == "answer" else None
+        )
+        # What its calls were billed for their input, which `history` then does not forget.
+        self.recent_inputs: deque[object] = deque(maxlen=_RECENT_INPUTS)
 
     def close(self) -> None:
         self.is_open = False
+
+
+class ToolRun:
+    """One call of an agent's tool. A sub-agent inside it notes its work here."""
+
+    def __init__(self) -> None:
+        self.said = ""  # What a model inside it last said.
+        self.found: list[str] = []  # The last tool results that a model inside it was given.
+
+    def with_work(self, notice: str) -> str:
+        """The text for a tool that was stopped, so that what it paid for is not lost."""
+        return "\n\n".join(filter(None, [self.said, *self.found, notice]))
+
+
+@contextmanager
+def running_a_tool() -> Iterator[ToolRun]:
+    """Here the first charge to reach a cap does not raise, so that a paid tool keeps its result."""
+    tool = ToolRun()
+    with threads.setting(_TOOL, tool), threads.setting(SPARED, [True]):
+        yield tool
+
+
+def current_tool() -> ToolRun | None:
+    return _TOOL.get()
 
 
 def current_agent() -> AgentRun | None:

@@ -140,3 +140,9 @@ class Place(NamedTuple):
     def note_free_call(self) -> None:
         for block in self.blocks:
             block.refusals.fell_back(self.spans)
+
+
+def forget_refusals(innermost: Block | None) -> None:
+    """An agent has made a refusal into its answer, its end or a pause, so no block is to raise it."""
+    for block in each_block([innermost]):
+        block.refusals.forget()

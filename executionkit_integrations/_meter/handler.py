@@ -1,6 +1,6 @@
 """What both frameworks' handlers share: their arguments, their cap and their `with` blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import wraps
 from types import TracebackType
@@ -13,6 +13,7 @@ from .._tracker.check import Stop
 from .._tracker.executionkit_tracker import as_our_tracker
 from .._tracker.tracker import CostTracker
 from .._values.errors import BudgetError, BudgetExceededError
+from .._values.labels import checked_labels
 from .._values.money import Amount, format_amount, parse_amount, to_float, to_units
 from . import threads
 from .block import Block, each_block
@@ -67,6 +68,7 @@ class Metered:
         tokenizer_margin: Amount | None = None,
         watch: Watch = "all",
         stream_usage: bool = True,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         prices = PriceList(input_rate, output_rate, embedding_rate, rates)
         _check_choice("stop", stop, get_args(Stop))
@@ -85,6 +87,7 @@ class Metered:
             prices,
             stop=stop,
             watch=watch,
+            labels=checked_labels(labels),
             stream_usage=stream_usage,
             max_wait=float(parse_amount(max_wait, "max_wait")),
             tokenizer=tokenizer,

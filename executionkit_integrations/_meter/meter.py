@@ -1,6 +1,6 @@
 """One handler's rates and rules, apart from any framework."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -29,6 +29,7 @@ class Meter(Payer):
         stop: Stop,
         watch: Watch,
         stream_usage: bool,
+        labels: Mapping[str, str],
         max_wait: float,
         tokenizer: Tokenizer | None,
         tokenizer_margin: float | None,
@@ -37,6 +38,7 @@ class Meter(Payer):
         super().__init__(budget, stop)
         self.prices = prices
         self.watch = watch
+        self.labels = labels
         self.stream_usage = stream_usage
         self.max_wait = max_wait
         self.tokenizer = tokenizer

@@ -35,6 +35,8 @@ def new_call(
         run.has_inner_runs = True
     around = [each for each in run.outwards() if isinstance(each, ModelRun)] if run else []
     call.enclosing = [each.reservation for each in around if each.reservation]
+    for each in around:
+        each.note_call(call)
     return call
 
 
@@ -87,6 +89,9 @@ class ModelRun(Run):
     def streamed_result(self) -> Any:
         """What the chunks add up to. It is asked for only if it is needed."""
 
+    def note_result(self, result: Any) -> None:
+        """The method has returned this, or else its stream has ended."""
+
     def as_response(self, result: Any) -> Any:
         """The result as the error at the cap carries it."""
         return result
@@ -128,10 +133,18 @@ class ModelRun(Run):
         if wrapper:
             wrapper._inner_usages = wrapper._inner_usages or []
             call = wrapper._hand_over(self.request, self.scope.meters)
-        call = self._as_ours(call or new_call(self.request, self.scope.meters))
+        call = self._as_ours(call or self.own_call())
         call.keeps_place = wrapper is not None
         self._untaken.append(call)
         return call
+
+    def own_call(self) -> Call:
+        call = new_call(self.request, self.scope.meters)
+        self.note_call(call)
+        return call
+
+    def note_call(self, call: Call) -> None:
+        """A call has been made for this run, or for one inside it."""
 
     def _admitted(self, call: Call) -> None:
         self._is_admitted = True
@@ -152,6 +165,7 @@ class ModelRun(Run):
         self._has_requests = True
         self._settle_unread()
         call = self._as_ours(self._hand_over(sent, meters) or new_call(sent, meters))
+        call.forms += [run.request.content for run in self.outwards() if isinstance(run, ModelRun)]
         call.keeps_place = True
         call.retries = [
             each
@@ -276,6 +290,7 @@ class ModelRun(Run):
         return call
 
     def _ended(self, result: Any, reached: Any) -> None:
+        self.note_result(result)
         self.reached = reached or self.reached
         if self.reached and self.is_stream and result is None:
             result = self.streamed_result()

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from .._tracker.budget import BudgetId
@@ -60,6 +60,13 @@ class Reservation:
         self.held: dict[Payer, int] | None = None  # At each payer's rates, once it is admitted.
         self.is_lowered = False  # If it is, `output_limit` must be sent.
         self.keeps_place = False  # Whether its run was admitted before, so that it joins no queue.
+        self.forms = [request.content]  # Its input as the runs around it had it too.
+
+        # The rule for an agent's answer sets these.
+        self.surcharge: Callable[[Payer, int], int] | None = None  # To hold too, by output limit.
+        self.leaves_room = False  # Whether a limit that is lowered leaves half for other runs.
+        self.asks_the_cap = True
+        self.is_kept = False  # Whether it is an answer's, which nobody beneath an agent waits for.
 
         # Whose call it is. Nobody waits for their own calls, or for those around them.
         self.thread = 0
@@ -92,6 +99,15 @@ class Reservation:
     def is_free(self) -> bool:
         return all(map(self.price.is_free, self.paying))
 
+    @property
+    def answering(self) -> object:
+        """The agent's run that owes an answer, and so lets this call wait only for its own."""
+        agent = self.request.agent
+        is_first = (
+            self.is_kept and agent is not None and agent.answering is agent and self.asks_the_cap
+        )
+        return agent.answering if agent and not is_first else None
+
     def note_caller(self, is_async: bool) -> None:
         self.thread = threading.get_ident()
         if is_async:
@@ -119,6 +135,7 @@ class Reservation:
             is_refused = price.missing_price(payer) and not payer.is_observer
             if is_refused or price.cost_as_sent(payer) > held:
                 return False
+        self.forms.append(sent.content)
         self.request, self.price, self.is_lowered = price.request, price, must_lower
         return True
 

@@ -84,6 +84,12 @@ class Content:
         if control and part(control, "ttl") == "1h":
             self.caches_for_an_hour = True
 
+    def with_only(self, texts: list[str]) -> "Content":
+        """These of its texts, each in a message of its own, with all of its media."""
+        part = Content(texts, min(len(texts), self.messages))
+        part.add_tokens(self._likely_other_tokens, self._most_other_tokens)
+        return part
+
     def most_tokens(self, tokenizer: Tokenizer | None = None, margin: float | None = None) -> int:
         """The most input that this can be billed as.
 

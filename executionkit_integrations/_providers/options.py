@@ -20,7 +20,7 @@ NESTED = frozenset(
         *("extra_body", "model_kwargs", "additional_kwargs", "options", "parameters", "config"),
         *("generation_config", "inference_config", "text_generation_config", "pipeline_kwargs"),
         *("additional_model_request_fields", "thinking", "reasoning_config", "thinking_config"),
-        "image_generation_config",
+        *("image_generation_config", "thinking_dict"),
     }
 )
 _CHOICES = (

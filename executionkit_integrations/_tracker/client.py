@@ -15,6 +15,7 @@ from ..stores._types import Account, Balance, Entry, Limit, Write
 from .queues import WaitQueues
 
 IDLE_SECONDS = 600.0  # How long a reservation outlives its call's last progress.
+_WHILE_THE_PROCESS_LIVES = 1e9
 
 T = TypeVar("T")
 # Gets the balances of a settle that the store answers after its caller has gone on.
@@ -42,16 +43,9 @@ def new_id() -> str:
 
 
 class OpenCall(Protocol):
-    """What one call needs to know of another, to decide whether to wait for it."""
-
-    progress_at: float
-    thread: int
-    task: object
-
-    def is_stalled(self, now: float) -> bool: ...
-
-    def share(self, store: str, account: Account, in_full: bool) -> tuple[int, int]:
-        """What it holds in an account, and what it counts as while it cannot finish."""
+    @property
+    def progress_at(self) -> float:
+        """When it last showed that it is alive, by `time.monotonic`."""
 
 
 class StoreClient:
@@ -106,7 +100,9 @@ class StoreClient:
         Raises:
             StoreUnavailableError: The hold then needs no release.
         """
-        verdict, balances = self.books.write(Write(hold.root, hold, limits, IDLE_SECONDS))
+        # A hold that would lapse at no cost is an agent's answer, which its run releases.
+        lease = IDLE_SECONDS if hold.estimate else _WHILE_THE_PROCESS_LIVES
+        verdict, balances = self.books.write(Write(hold.root, hold, limits, lease))
         if verdict == "done":
             self.open_calls[hold.id] = (hold.root, ref(call))
         return verdict == "done", balances

@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
@@ -22,7 +20,7 @@ from .notices import Notices
 from .route import Route, routes_of
 
 # Holds one item until a charge has been spared. Copies of the context share the list.
-_SPARED: ContextVar[list[bool] | None] = ContextVar("executionkit_spared_charge", default=None)
+SPARED: ContextVar[list[bool] | None] = ContextVar("executionkit_spared_charge", default=None)
 
 
 class DirectCharge:
@@ -76,20 +74,10 @@ class DirectCharge:
             route.tell_subscribers(self._record, self._notices)
         if not reached:
             return None
-        if spared := _SPARED.get():
+        if spared := SPARED.get():
             spared.clear()
             return None
         error = cap_reached(reached, "The charge that got there was recorded.")
         for route in self._routes:
             route.tell_of_refusal(error, [self._payer], self._notices)
         return error
-
-
-@contextmanager
-def sparing_one_charge() -> Iterator[None]:
-    """Here the first charge to reach a cap does not raise, so that a paid tool keeps its result."""
-    token = _SPARED.set([True])
-    try:
-        yield
-    finally:
-        _SPARED.reset(token)

@@ -5,7 +5,7 @@ import bisect
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
 from ..stores._types import Balance
@@ -55,10 +55,10 @@ class WaitQueue:
     It joins again, in its old place, when its loop goes on.
     """
 
-    def __init__(self, queues: "WaitQueues", budget: str, cap: int | None) -> None:
+    def __init__(self, queues: "WaitQueues", budget: str, cap: Hashable) -> None:
         self.queues = queues
         self.budget = budget
-        self.cap = cap  # As the code set it.
+        self.cap = cap  # As the code set it, with anything else that sets these waiters apart.
         self.waiters: list[Waiter] = []
         self.moved_at = 0.0  # When a call in this budget last ended.
         self.last_balance: Balance | None = None
@@ -112,12 +112,12 @@ class WaitQueues:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.by_budget: dict[str, dict[int | None, WaitQueue]] = {}
+        self.by_budget: dict[str, dict[Hashable, WaitQueue]] = {}
 
-    def exists(self, budget: str, cap: int | None) -> bool:
+    def exists(self, budget: str, cap: Hashable) -> bool:
         return cap in self.by_budget.get(budget, ())
 
-    def join(self, waiter: Waiter, budget: str, cap: int | None) -> WaitQueue:
+    def join(self, waiter: Waiter, budget: str, cap: Hashable) -> WaitQueue:
         with self.lock:
             by_cap = self.by_budget.setdefault(budget, {})
             queue = by_cap.setdefault(cap, WaitQueue(self, budget, cap))

@@ -12,7 +12,8 @@ from typing import Any
 
 import wrapt
 
-from .._meter.agent import AGENT, AgentRun, current_agent
+from .._meter.agent import AGENT, AgentRun, Ending, current_agent
+from .._meter.answer import Answer
 from .._meter.following import AsyncFollowed, Follower, follow
 from .._meter.threads import setting
 from .._providers.fields import part
@@ -25,6 +26,7 @@ class Stopper(ABC):
     """The part of `BudgetMiddleware` that the guards call. It needs no LangGraph to import."""
 
     _handler: Any
+    _ending: Ending
 
     @abstractmethod
     def _stop_node(self, node: str, state: Any, error: BudgetError) -> Any:
@@ -35,7 +37,8 @@ class GraphRun(AgentRun, Follower):
     """As `with handler:`, but what the agent's other middleware swallows stays swallowed."""
 
     def __init__(self, middleware: Stopper) -> None:
-        super().__init__()
+        super().__init__(middleware._ending)
+        self.answer = Answer() if self.ending.on_limit == "answer" else None
         self.middleware = middleware
         # A refusal that takes effect later: a tool's, once the tool's answer is in the checkpoint.
         self.refusal: BudgetError | None = None
@@ -57,6 +60,8 @@ class GraphRun(AgentRun, Follower):
     def close(self) -> None:
         super().close()
         self._block.close()
+        if self.answer:
+            self.answer.release()
 
     def broke(self, error: BaseException) -> None:
         self.close()
@@ -65,6 +70,11 @@ class GraphRun(AgentRun, Follower):
         self.close()
         if refusal := self.take_refusal():
             raise refusal
+
+    async def aended(self) -> None:
+        if self.answer:
+            await self.answer.arelease()
+        self.ended()
 
     def take_refusal(self) -> BudgetError | None:
         refusal, self.refusal = self.refusal, None

@@ -16,6 +16,11 @@ _HTTP_PACKAGES = {
 }
 
 
+def sends_http(code: object) -> bool:
+    """Of a model's class or method."""
+    return str(code.__module__).partition(".")[0] in _HTTP_PACKAGES
+
+
 class LangChainRun(ModelRun):
     """Surrounds `_generate` or `_stream`, or their async forms."""
 
@@ -31,15 +36,15 @@ class LangChainRun(ModelRun):
         kwargs: Any,
         run_id: object,
     ) -> None:
-        sends_http = str(method.__module__).partition(".")[0] in _HTTP_PACKAGES
-        request = read_request(scope, model, args, kwargs, sends_http and scope.is_watched)
+        is_http = sends_http(method)
+        request = read_request(scope, model, args, kwargs, is_http and scope.is_watched)
         request.run_id = None if run_id is None else str(run_id)
         super().__init__(scope, request, model)
-        self.sends_http = sends_http
+        self.sends_http = is_http
         self.is_stream = "stream" in name
         self._name, self._method, self._args, self._kwargs = name, method, args, kwargs
         self._chunks: list[Any] = []
-        self.takes_usage_chunk = "stream_usage" in vars(model) and sends_http
+        self.takes_usage_chunk = "stream_usage" in vars(model) and is_http
         is_asked_here = self.takes_usage_chunk and scope.wants_stream_usage and not scope.is_watched
         if self.is_stream and is_asked_here and not model.stream_usage:
             self._use_a_copy({"stream_usage": True})

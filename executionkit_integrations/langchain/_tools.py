@@ -9,7 +9,8 @@ from .._meter.patching import argument
 from .._meter.scope import Scope
 from .._meter.threads import setting
 from .._values.errors import BudgetError
-from ._scope import TOOL, as_a_step, scope_of
+from ._scope import as_a_step, scope_of
+from ._steps import TOOL
 
 
 def run(method: Any, tool: Any, args: Any, kwargs: Any) -> Any:

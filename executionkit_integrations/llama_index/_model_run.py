@@ -7,13 +7,16 @@ from llama_index.core.instrumentation.events.exception import ExceptionEvent
 from llama_index.core.instrumentation.events.llm import LLMChatStartEvent
 from llama_index_instrumentation import get_dispatcher
 
+from .._meter.agent import current_tool
 from .._meter.call import Outcome
 from .._meter.handler import Handler
 from .._meter.model_run import ModelRun
+from .._meter.patching import argument
 from .._meter.scope import Scope
+from .._providers.fields import part
 from .._values.errors import BudgetError
 from . import _reply
-from ._request import family_of, inner_model, read_request
+from ._request import family_of, inner_model, last_results, read_request
 
 NO_COUNT = (
     "this embedding model does not pass on its provider's count. Give the handler a tokenizer."
@@ -33,6 +36,12 @@ class LlamaIndexRun(ModelRun):
         self.sends_http = bool(family_of(inner_model(model)))
         self.is_stream = "stream" in name
         self._name, self._method, self._args, self._kwargs = name, method, args, kwargs
+        self._tool = current_tool()
+        messages = argument(args, kwargs, 0, "messages") if name.endswith("chat") else None
+        if self._tool and messages:
+            self._tool.found = [
+                each.content or "" for each in last_results(messages)
+            ] or self._tool.found
         self._misses = _cache_misses(method)
         self._chunks = _reply.Chunks(model, self.request.model)
         self.takes_usage_chunk = family_of(model) == "OpenAI"
@@ -54,6 +63,12 @@ class LlamaIndexRun(ModelRun):
 
     def text_of(self, chunk: Any) -> str:
         return self._chunks.add(chunk)
+
+    def note_result(self, result: Any) -> None:
+        response = self._chunks.last if self.is_stream else result
+        text = part(part(response, "message"), "content") or part(response, "text")
+        if self._tool and text and isinstance(text, str):
+            self._tool.said = text
 
     def streamed_result(self) -> Any:
         return self._chunks.last

@@ -6,7 +6,7 @@ from functools import partial
 from llama_index_instrumentation import get_dispatcher
 
 from .._meter.patching import Patch, Patches
-from . import _runs, _swallowing, _workers
+from . import _agents, _question, _runs, _swallowing, _workers
 from ._spans import SpanListener
 
 _LLM = ("llama_index.core.base.llms.base", "BaseLLM")
@@ -14,6 +14,13 @@ _STRUCTURED = ("llama_index.core.llms.llm", "LLM")
 _TEXT = ("llama_index.core.base.embeddings.base", "BaseEmbedding")
 _IMAGE = ("llama_index.core.embeddings.multi_modal_base", "MultiModalEmbedding")
 _CHAT = ("llama_index.core.chat_engine.types", "StreamingAgentChatResponse")
+_TOOLS = ("llama_index.core.llms.function_calling", "FunctionCallingLLM")
+_AGENT = ("llama_index.core.agent.workflow.base_agent", "BaseWorkflowAgent")
+_AGENTS = ("llama_index.core.agent.workflow.multi_agent_workflow", "AgentWorkflow")
+_ASKING = (
+    ("llama_index.core.agent.workflow.function_agent", "FunctionAgent"),
+    ("llama_index.core.agent.workflow.react_agent", "ReActAgent"),
+)
 _PIPELINE = ("llama_index.core.ingestion.pipeline", "IngestionPipeline")
 
 
@@ -50,6 +57,16 @@ PATCHES = Patches(
     *_in_subclasses(_TEXT, _runs.acall_in_a_batch, "_aget_text_embeddings"),
     *_in_subclasses(_IMAGE, _runs.call, "_get_image_embedding", "_get_image_embeddings"),
     *_in_subclasses(_IMAGE, _runs.acall, "_aget_image_embedding", "_aget_image_embeddings"),
+    *(Patch(*each, "run", _agents.run) for each in (_AGENT, _AGENTS)),
+    *(Patch(*each, "_call_tool", _agents.call_tool) for each in (_AGENT, _AGENTS)),
+    Patch(*_AGENT, "take_step", _agents.take_step, in_subclasses=True),
+    *(Patch(*each, "_get_response", _agents.ask) for each in _ASKING),
+    *(Patch(*each, "_get_streaming_response", _agents.ask) for each in _ASKING),
+    Patch(*_TOOLS, "_prepare_chat_with_tools", _question.forbid_tools, in_subclasses=True),
+    *(
+        Patch(module, "", "generate_structured_response", _agents.format_answer)
+        for module, _ in (_AGENT, _AGENTS)
+    ),
     Patch(*_PIPELINE, "run", _workers.run),
     Patch(*_PIPELINE, "arun", _workers.arun),
     Patch(*_CHAT, "response_gen", _swallowing.read_chat),

@@ -7,7 +7,7 @@ from typing import Any
 import wrapt
 
 from .._values.errors import BudgetError
-from ._spans import note_delivered
+from ._spans import named_step, note_delivered
 
 
 async def await_workflow(method: Any, handler: Any, args: Any, kwargs: Any) -> Any:
@@ -55,7 +55,8 @@ def _unread(response: Any, queue: Any) -> Iterator[str]:
 async def extract(method: Any, extractor: Any, args: Any, kwargs: Any) -> Any:
     """An extractor retries any error, and may then give empty metadata, which a pipeline caches."""
     try:
-        return await method.__func__(_Escaping(extractor), *args, **kwargs)
+        with named_step(type(extractor).__name__):
+            return await method.__func__(_Escaping(extractor), *args, **kwargs)
     except _Escape as escape:
         [refusal] = escape.args
     raise refusal

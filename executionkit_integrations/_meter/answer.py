@@ -1,0 +1,349 @@
+"""The rule of on_limit="answer": an agent's last affordable call is its answer.
+
+Before each step, the cost of an answer is kept back as a reservation. When a step and that answer
+no longer both fit, the answer is asked for, and is paid from what was kept.
+"""
+
+import bisect
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._providers.estimate import Content
+from .._tracker.check import Payer
+from .._tracker.route import routes_of
+from .._values.errors import BudgetExceededError, StoreUnavailableError
+from ..stores._types import Account
+from .call import Call, Outcome
+from .model_run import ModelRun
+from .price import CallPrice
+from .request import Request
+from .reservation import Reservation
+from .scope import Scope
+
+_ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
+_SHORTEST_ANSWER_TOKENS = 64
+# A step's reply is part of the answer's input, where it reserves a token for each of its bytes.
+_BYTES_PER_TOKEN = 5
+_SHORTENED_RESULTS_BYTES = 1_000  # What is left of a step's tool results at the least.
+_LONGEST_RESULT_BYTES = 2**30
+_NOTE = "\n[The rest was left out to fit the budget.]"
+
+
+class Shortening(NamedTuple):
+    """How much of each tool result the last request keeps. The history keeps them whole."""
+
+    most_bytes: int
+    includes_older: bool = False  # The model has read those, so their true size is known.
+
+    def of(self, text: str) -> str:
+        encoded = text.encode(errors="replace")
+        if len(encoded) <= self.most_bytes + len(_NOTE):
+            return text
+        return encoded[: self.most_bytes].decode(errors="ignore") + _NOTE
+
+
+class Question(ABC):
+    """What an agent is about to ask its model. `send` returns an awaitable in an async agent."""
+
+    scope: Scope
+    prompt: str  # The instruction to answer now.
+
+    @abstractmethod
+    def request(self, shortening: Shortening | None) -> Request:
+        """With a shortening, it is the last request: it has the prompt, and forbids tools."""
+
+    @abstractmethod
+    def send(self, shortening: Shortening | None) -> Any: ...
+
+
+class KeptAnswer(Call):
+    """The cost of an answer. It is released at no cost, also if its process dies."""
+
+    def __init__(self, scope: Scope, request: Request) -> None:
+        super().__init__(scope.describe(request), scope.meters)
+        self.is_kept = True
+        self.tells_of_refusal = False
+
+    @property
+    def progress_at(self) -> float:
+        return time.monotonic()  # It lasts for as long as its run does.
+
+    @progress_at.setter
+    def progress_at(self, moment: float) -> None:
+        pass
+
+    def waits_for(self, other: Reservation, now: float) -> bool:
+        return False
+
+    def is_stalled(self, now: float) -> bool:
+        return False
+
+    def share(self, store: str, account: Account, in_full: bool) -> tuple[int, int]:
+        return super().share(store, account, in_full=True)
+
+    def __del__(self) -> None:
+        if self._is_abandoned():
+            self.drop()
+
+
+class Answer:
+    """Keeps one agent run's answer back.
+
+    Attributes:
+        stopped_by: Why the last reply is the run's answer; None while it is an ordinary step's.
+    """
+
+    def __init__(self) -> None:
+        self.stopped_by: BudgetExceededError | None = None
+        self.kept: KeptAnswer | None = None
+
+    def ask(self, question: Question) -> Any:
+        """The reply to one more step, or else the answer.
+
+        Raises:
+            BudgetExceededError: If not even an answer fits.
+        """
+        try:
+            step = _Step(self, question)
+            if self.kept is None:
+                # On its own and first, as only a run that holds nothing may wait for other runs.
+                with suppress(BudgetExceededError):
+                    self.keep(step.answer_after(0))
+            return step.call(partial(question.send, None))
+        except BudgetExceededError as error:
+            self.stopped_by = error
+        return self.give(question, self.stopped_by)
+
+    async def aask(self, question: Question) -> Any:
+        try:
+            step = _Step(self, question)
+            if self.kept is None:
+                with suppress(BudgetExceededError):
+                    await self.akeep(step.answer_after(0))
+            return await step.acall(partial(question.send, None))
+        except BudgetExceededError as error:
+            self.stopped_by = error
+        return await self.agive(question, self.stopped_by)
+
+    def give(self, question: Question, refusal: BudgetExceededError) -> Any:
+        """Send the last request, as whole as the money allows. If none fits, raise the refusal."""
+        try:
+            for last in self._last_requests(question, _room_in(question.scope)):
+                with suppress(BudgetExceededError):
+                    return last.call(partial(question.send, last.shortening))
+            raise refusal
+        finally:
+            self.release()
+
+    async def agive(self, question: Question, refusal: BudgetExceededError) -> Any:
+        try:
+            room = await _aroom_in(question.scope)
+            for last in self._last_requests(question, room):
+                with suppress(BudgetExceededError):
+                    return await last.acall(partial(question.send, last.shortening))
+            raise refusal
+        finally:
+            await self.arelease()
+
+    def keep(self, answer: KeptAnswer) -> None:
+        answer.start()
+        self.release()
+        self.kept = answer
+
+    async def akeep(self, answer: KeptAnswer) -> None:
+        await answer.astart()
+        await self.arelease()
+        self.kept = answer
+
+    def release(self) -> None:
+        kept, self.kept = self.kept, None
+        if kept:
+            kept.finish(Outcome())
+
+    async def arelease(self) -> None:
+        kept, self.kept = self.kept, None
+        if kept:
+            await kept.afinish(Outcome())
+
+    def amount(self, payer: Payer) -> int:
+        held = self.kept.held if self.kept else None
+        return held.get(payer, 0) if held else 0
+
+    def _last_requests(self, question: Question, room: dict[Payer, int]) -> Iterator["_Last"]:
+        """One is refused if others take the room first, or if it is larger as sent than we see."""
+        for tenths_of_room, tenths_of_kept in ((10, 10), (3, 10), (0, 10), (0, 7)):
+            money = {
+                payer: (left * tenths_of_room + self.amount(payer) * tenths_of_kept) // 10
+                for payer, left in room.items()
+            }
+            if last := _fitting(self, question, money):
+                yield last
+
+
+def answer_limit(request: Request) -> int:
+    """The output limit that an answer is kept back for."""
+    wanted = _ANSWER_TOKENS + request.thinking_budget
+    if request.output_limit is None:
+        return wanted
+    return min(request.output_limit, wanted) if request.lowest_limit else request.output_limit
+
+
+def answer_to(request: Request, input_tokens: int) -> Request:
+    """Stands for a last request to the same model, with this much input."""
+    content = Content()
+    content.add_tokens(input_tokens, input_tokens)
+    return replace(request, content=content, output_limit=answer_limit(request), lowest_limit=None)
+
+
+def bytes_of(output_tokens: int) -> int:
+    return output_tokens * _BYTES_PER_TOKEN
+
+
+class _Planned(ModelRun):
+    """Reserves for the agent's model call, whose own run then takes the reservation over."""
+
+    reports_failures = False
+
+    def read(self, result: Any) -> Outcome:
+        return Outcome()
+
+    def read_failure(self, error: BaseException) -> Outcome:
+        return Outcome()
+
+
+class _Step(_Planned):
+    """It is admitted only if the answer after it fits too."""
+
+    def __init__(self, answer: Answer, question: Question) -> None:
+        request = question.request(None)
+        if request.lowest_limit:
+            request.lowest_limit = answer_limit(request)
+        super().__init__(question.scope, request, question)
+        self._answer = answer
+        answer.stopped_by = None
+        beside_the_reply = len(question.prompt.encode()) + _SHORTENED_RESULTS_BYTES
+        self._answers_input = (
+            CallPrice(self.request, self.scope.meters).most_input + beside_the_reply
+        )
+
+    def answer_after(self, output_limit: int) -> KeptAnswer:
+        return KeptAnswer(self.scope, self._answer_after(output_limit))
+
+    def start(self) -> None:
+        super().start()
+        self._answer.keep(self._larger_answer())
+
+    async def astart(self) -> None:
+        await super().astart()
+        await self._answer.akeep(self._larger_answer())
+
+    def own_call(self) -> Call:
+        call = super().own_call()
+        call.surcharge, call.leaves_room = self._growth_of_the_answer, True
+        return call
+
+    def _answer_after(self, output_limit: int) -> Request:
+        request = answer_to(self.request, self._answers_input + bytes_of(output_limit))
+        return self.scope.describe(request)
+
+    def _growth_of_the_answer(self, payer: Payer, output_limit: int) -> int:
+        price = CallPrice(self._answer_after(output_limit), self.scope.meters)
+        return max(price.worst_case(payer) - self._answer.amount(payer), 0)
+
+    def _larger_answer(self) -> KeptAnswer:
+        assert self.reservation
+        larger = self.answer_after(self.reservation.output_limit)
+        larger.asks_the_cap = False  # The step's reservation holds the difference meanwhile.
+        return larger
+
+
+class _Last(_Planned):
+    """What was kept pays for it, so only the rest is asked of the cap."""
+
+    def __init__(
+        self, answer: Answer, question: Question, shortening: Shortening, limit: int
+    ) -> None:
+        request = question.request(shortening)
+        self._is_lowered = limit != request.output_limit
+        super().__init__(
+            question.scope, replace(request, output_limit=limit, lowest_limit=None), question
+        )
+        self.shortening = shortening
+        self._answer = answer
+        self._drawing: list[Call] = []
+
+    def own_call(self) -> Call:
+        call = super().own_call()
+        call.is_lowered = self._is_lowered
+        return call
+
+    def note_call(self, call: Call) -> None:
+        if not call.request.embedding:
+            call.surcharge, call.tells_of_refusal = self._less_what_was_kept, False
+            self._drawing.append(call)
+
+    def _less_what_was_kept(self, payer: Payer, output_limit: int) -> int:
+        is_used = any(call.reply for call in self._drawing)  # By an attempt whose reply was lost.
+        return 0 if is_used else -self._answer.amount(payer)
+
+
+def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _Last | None:
+    """The last request that keeps the most of the tool results, then the highest limit that fits."""
+
+    def price_of(shortening: Shortening) -> CallPrice:
+        return CallPrice(
+            question.scope.describe(question.request(shortening)), question.scope.meters
+        )
+
+    def is_too_dear(price: CallPrice, limit: int) -> bool:
+        return any(price.worst_case(payer, limit) > most for payer, most in money.items())
+
+    whole = price_of(Shortening(_LONGEST_RESULT_BYTES))
+    request = whole.request
+    full = min(answer_limit(request), whole.output_limit)
+    shortest = min(full, request.thinking_budget + _SHORTEST_ANSWER_TOKENS)
+    for limit in (full, shortest) if request.lowest_limit else (whole.output_limit,):
+        for includes_older in (False, True):
+            sizes = _sizes(includes_older)
+            fitting = bisect.bisect_left(
+                sizes, True, key=lambda each: is_too_dear(price_of(each), limit)
+            )
+            if fitting:
+                price = price_of(sizes[fitting - 1])
+                limits = range(limit, max(whole.output_limit, limit) + 1)
+                highest = bisect.bisect_left(limits, True, key=partial(is_too_dear, price)) - 1
+                return _Last(answer, question, sizes[fitting - 1], limits[highest])
+    return None
+
+
+def _sizes(includes_older: bool) -> list[Shortening]:
+    """Each is about a fifth larger than the one before."""
+    return [Shortening(int(2 ** (power / 4)) - 1, includes_older) for power in range(121)]
+
+
+def _room_in(scope: Scope) -> dict[Payer, int]:
+    """What is neither spent nor reserved under the tightest cap, at each payer's rates."""
+    room: dict[Payer, int] = {}
+    for route in routes_of(scope.meters):
+        try:
+            checks = route.read()
+        except StoreUnavailableError:
+            if not route.may_go_unchecked:
+                raise
+            checks = []
+        for check in checks:
+            if check.cap is not None and not check.payer.is_observer:
+                room[check.priced_by] = min(
+                    max(check.room, 0), room.get(check.priced_by, check.cap)
+                )
+    return room
+
+
+def _aroom_in(scope: Scope) -> Awaitable[dict[Payer, int]]:
+    client = routes_of(scope.meters)[-1].client
+    return client.run(partial(_room_in, scope), lambda: None)

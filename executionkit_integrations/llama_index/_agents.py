@@ -1,0 +1,221 @@
+"""The wraps of LlamaIndex's agents, which stop them at the cap as the handler's `on_limit` says."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from llama_index.core.agent.workflow import AgentOutput, AgentStream
+from llama_index.core.llms import ChatMessage
+from llama_index.core.tools import ToolOutput
+from llama_index.core.workflow import HumanResponseEvent, InputRequiredEvent
+
+from .._meter.agent import (
+    AGENT,
+    MARK,
+    AgentRun,
+    Ending,
+    current_agent,
+    current_tool,
+    figures_of,
+    running_a_tool,
+)
+from .._meter.answer import Answer
+from .._meter.block import forget_refusals
+from .._meter.patching import argument
+from .._meter.run import Run
+from .._meter.threads import setting
+from .._values.errors import BudgetError, BudgetExceededError
+from . import _memory
+from ._attached import attached_to
+from ._question import AgentQuestion, FormatQuestion
+from ._scope import scope_of
+from ._spans import BLOCK
+
+_NOT_FINISHED = "The budget ran out before this tool call had finished."
+
+
+class WorkflowRun(AgentRun):
+    """One `run` of an agent or an `AgentWorkflow`, with all its hand-offs."""
+
+    def __init__(self, ending: Ending, workflow: Any, attached: Sequence[Any]) -> None:
+        super().__init__(ending)
+        self.workflow = workflow
+        self.attached = attached
+        self.answer = Answer() if ending.on_limit == "answer" else None
+        self.formatting = Answer()  # With an `output_cls`, one more call follows the answer.
+
+    def close(self) -> None:
+        super().close()
+        for answer in filter(None, (self.answer, self.formatting)):
+            answer.release()
+
+
+def run(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+    attached = [each for agent in _agents_of(workflow) for each in attached_to(agent.llm)]
+    handlers = [*(BLOCK.get().handlers() if BLOCK.get() else ()), *attached]
+    endings = [each._ending for each in handlers if not each._meter.is_observer]
+    if not endings:
+        return method(*args, **kwargs)
+    ending = next((each for each in reversed(endings) if each.on_limit != "raise"), Ending())
+    if ending.on_limit == "interrupt" and current_tool():
+        ending = replace(ending, on_limit="raise")  # Nobody reads its events, so its parent pauses.
+    agent_run = WorkflowRun(ending, workflow, attached)
+    with setting(AGENT, agent_run):
+        running = method(*args, **kwargs)
+    running._result_task.add_done_callback(lambda _: agent_run.close())
+    return running
+
+
+async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
+    run = _run_here()
+    if run is None:
+        return await method(*args, **kwargs)
+    context, memory = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 3, "memory")
+    await _resume(context, "step")
+    outputs = []
+
+    async def step() -> None:
+        outputs.append(await method(*args, **kwargs))
+
+    try:
+        scope = scope_of(run.attached)
+        if scope and run.ending.on_limit == "raise":
+            # The call that reaches the cap raises, but only once the agent has noted its reply.
+            with setting(AGENT, run.outer):
+                await Run(scope).acall(step)
+        else:
+            await step()
+    except BudgetError as error:
+        if run.ending.pauses_at(error):
+            await _pause(run, context, "step", error)
+        return await _stop(run, agent, context, memory, outputs, error)
+    [output] = outputs
+    stopped_by = run.answer.stopped_by if run.answer else None
+    if stopped_by is None:
+        return output
+    if output.tool_calls or output.retry_messages or not output.response.content:
+        return await _stop(run, agent, context, memory, outputs, stopped_by)
+    forget_refusals(BLOCK.get())
+    output.response = _marked(output.response, stopped_by)
+    return output
+
+
+async def ask(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
+    """Surrounds an agent's call of its model, streamed or not."""
+    run = _run_here()
+    scope = scope_of(attached_to(agent.llm))
+    if not (run and run.answer and scope):
+        return await method(*args, **kwargs)
+    question = AgentQuestion(scope, agent, partial(method, **kwargs), args, run.ending.prompt)
+    output_cls = run.workflow.output_cls or agent.output_cls
+    if output_cls and run.formatting.kept is None:
+        await question.keep_for_formatting(run.formatting, output_cls)
+    return await run.answer.aask(question)
+
+
+async def format_answer(function: Any, _: None, args: Any, kwargs: Any) -> Any:
+    """LlamaIndex gives the model the whole conversation again, to fill in an `output_cls`."""
+    run = _run_here()
+    scope = scope_of(attached_to(kwargs.get("llm")))
+    if not (run and run.answer and scope):
+        return await function(*args, **kwargs)
+    await run.answer.arelease()
+    refusal = run.answer.stopped_by or BudgetExceededError()
+    return await run.formatting.agive(FormatQuestion(scope, function, **kwargs), refusal)
+
+
+async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+    run = _run_here()
+    if run is None:
+        return await method(*args, **kwargs)
+    context, tool, given = (argument(args, kwargs, *each) for each in enumerate(_TOOL_ARGUMENTS))
+    name = tool.metadata.get_name()
+    key = hashlib.sha256(repr((name, given)).encode()).hexdigest()
+    await _resume(context, key)
+    with running_a_tool() as work:
+        try:
+            await _check_before_a_tool(run, name)
+            output = await method(*args, **kwargs)
+            error = output.exception if output.is_error else None
+        except BudgetError as refusal:
+            error = refusal
+    if not isinstance(error, BudgetError):
+        return output
+    if run.ending.pauses_at(error):
+        await _pause(run, context, key, error)
+    if run.ending.ends_at(error):
+        forget_refusals(BLOCK.get())
+    text = work.with_work(_NOT_FINISHED)
+    return ToolOutput(
+        content=text,
+        tool_name=name,
+        raw_input=given,
+        raw_output=text,
+        is_error=True,
+        exception=error,
+    )
+
+
+_TOOL_ARGUMENTS = ("ctx", "tool", "tool_input")
+
+
+def _agents_of(workflow: Any) -> Iterator[Any]:
+    yield from workflow.agents.values() if "agents" in vars(workflow) else [workflow]
+
+
+def _run_here() -> WorkflowRun | None:
+    agent = current_agent()
+    return agent if isinstance(agent, WorkflowRun) else None
+
+
+async def _check_before_a_tool(run: WorkflowRun, name: str) -> None:
+    scope = scope_of(run.attached)
+    if scope and run.ending.on_limit != "raise":
+        for meter in scope.meters:
+            await meter.acheck(f"The tool {name!r}")
+
+
+async def _stop(
+    run: WorkflowRun, agent: Any, context: Any, memory: Any, outputs: list[Any], error: BudgetError
+) -> Any:
+    """Put the work so far in the memory, and then end the agent or raise."""
+    if not run.ending.ends_at(error):
+        await _memory.store_work(agent, context, memory, outputs, None)
+        await context.store.set("current_tool_calls", [])
+        raise error
+    forget_refusals(BLOCK.get())
+    text, tool = run.ending.text(error), current_tool()
+    text = tool.with_work(text) if tool else text  # A sub-agent's text is all that its parent gets.
+    await _memory.store_work(agent, context, memory, outputs, text)
+    if agent.streaming:
+        context.write_event_to_stream(
+            AgentStream(delta=text, response=text, current_agent_name=agent.name)
+        )
+    response = _marked(ChatMessage(role="assistant", content=text), error)
+    return AgentOutput(response=response, current_agent_name=agent.name)
+
+
+def _marked(message: ChatMessage, error: BudgetExceededError) -> ChatMessage:
+    """A copy, as some classes would send the mark to their provider with the memory."""
+    marked = {**message.additional_kwargs, MARK: figures_of(error)}
+    return message.model_copy(update={"additional_kwargs": marked})
+
+
+async def _pause(run: WorkflowRun, context: Any, key: str, error: BudgetExceededError) -> None:
+    """Never returns. At the user's response, LlamaIndex runs the step again from its start."""
+    forget_refusals(BLOCK.get())
+    waiter = str(uuid4())
+    await context.store.set(f"budget_pause_{key}", waiter)
+    text = run.ending.text(error)
+    event = InputRequiredEvent(prefix=text, reason=text, **figures_of(error))
+    await context.wait_for_event(HumanResponseEvent, waiter_event=event, waiter_id=waiter)
+
+
+async def _resume(context: Any, key: str) -> None:
+    """Use up the response to this step's last pause, or else a later one would run it again."""
+    if waiter := await context.store.get(f"budget_pause_{key}", default=None):
+        await context.wait_for_event(HumanResponseEvent, waiter_id=waiter)
+        await context.store.set(f"budget_pause_{key}", None)

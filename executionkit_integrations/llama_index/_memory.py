@@ -1,0 +1,30 @@
+"""Moves a stopped agent's work into its memory. Left where it is, it would follow the next question."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llama_index.core.agent.workflow import ReActAgent
+from llama_index.core.llms import ChatMessage
+
+_NOT_RUN = "This tool call was not run."
+
+
+async def store_work(
+    agent: Any, context: Any, memory: Any, outputs: Sequence[Any], last_words: str | None
+) -> None:
+    """`outputs` has the step's output, if it had one. Its tool calls will not be run."""
+    if isinstance(agent, ReActAgent):
+        key = agent.reasoning_key
+        texts = [step.get_content() for step in await context.store.get(key, default=[])]
+        text = "\n".join(filter(None, [*texts, last_words]))
+        messages = [ChatMessage(role="assistant", content=text)] if text else []
+    else:
+        key = getattr(agent, "scratchpad_key", "scratchpad")
+        messages = await context.store.get(key, default=[])
+        for call in (call for output in outputs for call in output.tool_calls):
+            answered = {"tool_call_id": call.tool_id}
+            messages.append(ChatMessage(role="tool", content=_NOT_RUN, additional_kwargs=answered))
+        if last_words:
+            messages.append(ChatMessage(role="assistant", content=last_words))
+    await memory.aput_messages(messages)
+    await context.store.set(key, [])
