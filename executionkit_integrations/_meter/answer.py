@@ -293,7 +293,7 @@ class _Last(_Planned):
 
 
 def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _Last | None:
-    """The last request that keeps the most of the tool results, then the highest limit that fits."""
+    """The last request that keeps the most of the tool results, with the highest limit to fit."""
 
     def price_of(shortening: Shortening) -> CallPrice:
         return CallPrice(

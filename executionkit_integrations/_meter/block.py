@@ -143,6 +143,6 @@ class Place(NamedTuple):
 
 
 def forget_refusals(innermost: Block | None) -> None:
-    """An agent has made a refusal into its answer, its end or a pause, so no block is to raise it."""
+    """An agent has made a refusal into its answer, its end or a pause, so no block raises it."""
     for block in each_block([innermost]):
         block.refusals.forget()

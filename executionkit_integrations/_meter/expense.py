@@ -35,6 +35,8 @@ class Expense:
         self._tags = request.tags
         self._labels = request.labels
         self._after = request.after
+        media = request.media
+        self._media = (media.kind, media.outputs, *media.most_usage[:2]) if media else ()
         self._run_id = request.run_id
         self._quotes = quotes
         self._routes = routes
@@ -124,6 +126,7 @@ class Expense:
             tags=tuple(self._tags),
             labels=self._labels,
             after=tuple(self._after),
+            media=self._media,
             run_id=self._run_id,
             is_embedding=self._is_embedding,
             replies=tuple(replies),

@@ -67,6 +67,7 @@ class ModelRun(Run):
         )
         self._untaken: list[Call] = []  # Its reservation, in a list, as `pop` is atomic.
         self._has_requests = False
+        self._calls_itself = False  # As `complete` may call `chat`, which then counts for both.
         self._inner_usages: list[CallUsage | None] | None = None  # Once it has an inner run.
         self._unread: Call | None = None  # A request's call, whose reply gave the watcher no usage.
         self._reader = Reader()
@@ -254,8 +255,9 @@ class ModelRun(Run):
         usage = outcome.reply.total_usage if outcome.reply else None
         if self._wrapper and self._wrapper._inner_usages is not None:
             self._wrapper._inner_usages.append(usage)
-            self._wrapper._has_requests |= self._wrapper.model is self.model
-        is_wrapper = self._inner_usages is not None and not self._has_requests
+            self._wrapper._calls_itself |= self._wrapper.model is self.model
+        is_counted = self._has_requests or self._calls_itself
+        is_wrapper = self._inner_usages is not None and not is_counted
         if is_wrapper and not is_passed_on(usage, self._inner_usages or ()):
             call = self._as_ours(new_call(self.request, self.scope.meters))
         if call and call not in self.calls:

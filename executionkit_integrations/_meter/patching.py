@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import wrapt
@@ -30,6 +30,8 @@ class Patch:
     Attributes:
         in_subclasses: Whether to wrap the method in every subclass too, present and future.
         is_optional: Whether a release that we support lacks the method.
+        is_plain: Whether to wrap it in a plain function. OpenTelemetry, when it is turned off,
+            takes a `wrapt` wrap on top of its own for its own, and removes that.
     """
 
     module: str
@@ -38,6 +40,7 @@ class Patch:
     wrapper: Wrapper
     in_subclasses: bool = False
     is_optional: bool = False
+    is_plain: bool = False
     on_top: object = None  # What was in the method's place when we last looked.
 
 
@@ -141,12 +144,23 @@ def _wrap(owner: object, patch: Patch, method: Any) -> None:
         if _wrapper_of(inner) is patch.wrapper:
             return
         inner = getattr(inner, "__wrapped__", None)
-    if (
-        isinstance(method, property) and method.fget
-    ):  # Its wrapper gets the instance as the only argument.
-        setattr(owner, patch.name, method.getter(wrapt.FunctionWrapper(method.fget, patch.wrapper)))
+    if patch.is_plain:
+        wrap = _plain_wrap(method, patch.wrapper)
+    elif isinstance(method, property) and method.fget:
+        # This wrapper gets the instance as its only argument.
+        wrap = method.getter(wrapt.FunctionWrapper(method.fget, patch.wrapper))
     else:
-        setattr(owner, patch.name, wrapt.FunctionWrapper(method, patch.wrapper))
+        wrap = wrapt.FunctionWrapper(method, patch.wrapper)
+    setattr(owner, patch.name, wrap)
+
+
+def _plain_wrap(method: Any, wrapper: Wrapper) -> Any:
+    @wraps(method, updated=())
+    def wrap(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(method.__get__(self, type(self)), self, args, kwargs)
+
+    vars(wrap)["_self_wrapper"] = wrapper  # Where `wrapt` keeps it.
+    return wrap
 
 
 def _wrapper_of(method: object) -> object:

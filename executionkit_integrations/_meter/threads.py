@@ -54,7 +54,7 @@ def _start(start: Any, thread: Thread, args: Any, kwargs: Any) -> Any:
     if values:
         run = thread.run
 
-        def run_covered() -> None:
+        def run_covered(*_: object) -> None:  # Sentry passes the thread, as to a method.
             vars(thread).pop("run", None)  # Or else the thread would refer to itself for good.
             _run_with(values, run)
 
@@ -77,7 +77,7 @@ def _run_with(values: _Values, function: Callable[..., Any], /, *args: Any, **kw
 
 
 PATCHES = Patches(
-    Patch("concurrent.futures.thread", "ThreadPoolExecutor", "submit", _submit),
-    Patch("threading", "Thread", "start", _start),
+    Patch("concurrent.futures.thread", "ThreadPoolExecutor", "submit", _submit, is_plain=True),
+    Patch("threading", "Thread", "start", _start, is_plain=True),
     if_missing="a `with` block does not reach other threads.",
 )

@@ -51,7 +51,9 @@ class ModelQuestion(Question):
         ]
         schema = part(self._request.response_format, "schema")
         return (
-            self._bound | self._request.model_settings | {"tools": tools, "response_format": schema}
+            self._bound
+            | dict(self._request.model_settings)
+            | {"tools": tools, "response_format": schema}
         )
 
     def _messages(self, shortening: Shortening | None) -> list[BaseMessage]:

@@ -1,16 +1,13 @@
 """The wraps of LlamaIndex's agents, which stop them at the cap as the handler's `on_limit` says."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from llama_index.core.agent.workflow import AgentOutput, AgentStream
 from llama_index.core.llms import ChatMessage
 from llama_index.core.tools import ToolOutput
-from llama_index.core.workflow import HumanResponseEvent, InputRequiredEvent
 
 from .._meter.agent import (
     AGENT,
@@ -28,13 +25,12 @@ from .._meter.patching import argument
 from .._meter.run import Run
 from .._meter.threads import setting
 from .._values.errors import BudgetError, BudgetExceededError
-from . import _memory
+from . import _memory, _pauses
 from ._attached import attached_to
 from ._question import AgentQuestion, FormatQuestion
+from ._request import NOT_FINISHED
 from ._scope import scope_of
 from ._spans import BLOCK
-
-_NOT_FINISHED = "The budget ran out before this tool call had finished."
 
 
 class WorkflowRun(AgentRun):
@@ -55,7 +51,7 @@ class WorkflowRun(AgentRun):
 
 def run(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
     attached = [each for agent in _agents_of(workflow) for each in attached_to(agent.llm)]
-    handlers = [*(BLOCK.get().handlers() if BLOCK.get() else ()), *attached]
+    handlers: list[Any] = [*(BLOCK.get().handlers() if BLOCK.get() else ()), *attached]
     endings = [each._ending for each in handlers if not each._meter.is_observer]
     if not endings:
         return method(*args, **kwargs)
@@ -69,15 +65,34 @@ def run(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
     return running
 
 
+async def start(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+    context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
+    await _memory.restore(context, event.get("memory", default=None))
+    return await method(*args, **kwargs)
+
+
+async def step(name: str, method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+    """Surrounds each step of the workflow that can pause."""
+    context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
+    with setting(_pauses.KEY, _pauses.key_of(name, event)):
+        await _pauses.resume(context)
+        run = _run_here()
+        if run and run.ending.on_limit == "interrupt" and getattr(event, "tool_calls", None):
+            try:
+                await _check_before_a_tool(run, "The next tool")  # Once, and not once in each.
+            except BudgetExceededError as error:
+                await _pauses.pause(context, run.ending.text(error), error)
+        return await method(*args, **kwargs)
+
+
 async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
     run = _run_here()
     if run is None:
         return await method(*args, **kwargs)
     context, memory = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 3, "memory")
-    await _resume(context, "step")
     outputs = []
 
-    async def step() -> None:
+    async def take() -> None:
         outputs.append(await method(*args, **kwargs))
 
     try:
@@ -85,12 +100,12 @@ async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
         if scope and run.ending.on_limit == "raise":
             # The call that reaches the cap raises, but only once the agent has noted its reply.
             with setting(AGENT, run.outer):
-                await Run(scope).acall(step)
+                await Run(scope).acall(take)
         else:
-            await step()
+            await take()
     except BudgetError as error:
         if run.ending.pauses_at(error):
-            await _pause(run, context, "step", error)
+            await _pauses.pause(context, run.ending.text(error), error)
         return await _stop(run, agent, context, memory, outputs, error)
     [output] = outputs
     stopped_by = run.answer.stopped_by if run.answer else None
@@ -124,7 +139,10 @@ async def format_answer(function: Any, _: None, args: Any, kwargs: Any) -> Any:
         return await function(*args, **kwargs)
     await run.answer.arelease()
     refusal = run.answer.stopped_by or BudgetExceededError()
-    return await run.formatting.agive(FormatQuestion(scope, function, **kwargs), refusal)
+    try:
+        return await run.formatting.agive(FormatQuestion(scope, function, **kwargs), refusal)
+    finally:
+        forget_refusals(BLOCK.get())
 
 
 async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
@@ -133,22 +151,22 @@ async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
         return await method(*args, **kwargs)
     context, tool, given = (argument(args, kwargs, *each) for each in enumerate(_TOOL_ARGUMENTS))
     name = tool.metadata.get_name()
-    key = hashlib.sha256(repr((name, given)).encode()).hexdigest()
-    await _resume(context, key)
     with running_a_tool() as work:
         try:
-            await _check_before_a_tool(run, name)
+            await _check_before_a_tool(run, f"The tool {name!r}")
             output = await method(*args, **kwargs)
             error = output.exception if output.is_error else None
         except BudgetError as refusal:
             error = refusal
     if not isinstance(error, BudgetError):
+        if tool.metadata.return_direct and await _must_raise(run):
+            output.is_error = True  # The agent then keeps it, and is refused at its next step.
         return output
     if run.ending.pauses_at(error):
-        await _pause(run, context, key, error)
+        await _pauses.pause(context, run.ending.text(error), error)
     if run.ending.ends_at(error):
         forget_refusals(BLOCK.get())
-    text = work.with_work(_NOT_FINISHED)
+    text = work.with_work(NOT_FINISHED)
     return ToolOutput(
         content=text,
         tool_name=name,
@@ -171,11 +189,23 @@ def _run_here() -> WorkflowRun | None:
     return agent if isinstance(agent, WorkflowRun) else None
 
 
-async def _check_before_a_tool(run: WorkflowRun, name: str) -> None:
+async def _check_before_a_tool(run: WorkflowRun, subject: str) -> None:
     scope = scope_of(run.attached)
     if scope and run.ending.on_limit != "raise":
         for meter in scope.meters:
-            await meter.acheck(f"The tool {name!r}")
+            await meter.acheck(subject)
+
+
+async def _must_raise(run: WorkflowRun) -> bool:
+    """Whether a cap has been reached at which even an agent that is about to finish raises."""
+    scope = scope_of(run.attached) if run.ending.on_limit == "raise" else None
+    try:
+        for meter in scope.meters if scope else ():
+            if meter.stop == "at_limit":
+                await meter.acheck("The agent's result")
+    except BudgetError as error:
+        return isinstance(error, BudgetExceededError)
+    return False
 
 
 async def _stop(
@@ -202,20 +232,3 @@ def _marked(message: ChatMessage, error: BudgetExceededError) -> ChatMessage:
     """A copy, as some classes would send the mark to their provider with the memory."""
     marked = {**message.additional_kwargs, MARK: figures_of(error)}
     return message.model_copy(update={"additional_kwargs": marked})
-
-
-async def _pause(run: WorkflowRun, context: Any, key: str, error: BudgetExceededError) -> None:
-    """Never returns. At the user's response, LlamaIndex runs the step again from its start."""
-    forget_refusals(BLOCK.get())
-    waiter = str(uuid4())
-    await context.store.set(f"budget_pause_{key}", waiter)
-    text = run.ending.text(error)
-    event = InputRequiredEvent(prefix=text, reason=text, **figures_of(error))
-    await context.wait_for_event(HumanResponseEvent, waiter_event=event, waiter_id=waiter)
-
-
-async def _resume(context: Any, key: str) -> None:
-    """Use up the response to this step's last pause, or else a later one would run it again."""
-    if waiter := await context.store.get(f"budget_pause_{key}", default=None):
-        await context.wait_for_event(HumanResponseEvent, waiter_id=waiter)
-        await context.store.set(f"budget_pause_{key}", None)

@@ -16,7 +16,7 @@ from .._meter.scope import Scope
 from .._providers.fields import part
 from .._values.errors import BudgetError
 from . import _reply
-from ._request import family_of, inner_model, last_results, read_request
+from ._request import NOT_FINISHED, family_of, inner_model, last_results, read_request
 
 NO_COUNT = (
     "this embedding model does not pass on its provider's count. Give the handler a tokenizer."
@@ -39,9 +39,9 @@ class LlamaIndexRun(ModelRun):
         self._tool = current_tool()
         messages = argument(args, kwargs, 0, "messages") if name.endswith("chat") else None
         if self._tool and messages:
-            self._tool.found = [
-                each.content or "" for each in last_results(messages)
-            ] or self._tool.found
+            results = (each.content or "" for each in last_results(messages))
+            found = [text for text in results if text.removeprefix("Observation: ") != NOT_FINISHED]
+            self._tool.found = found or self._tool.found
         self._misses = _cache_misses(method)
         self._chunks = _reply.Chunks(model, self.request.model)
         self.takes_usage_chunk = family_of(model) == "OpenAI"

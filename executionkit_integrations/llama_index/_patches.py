@@ -58,6 +58,12 @@ PATCHES = Patches(
     *_in_subclasses(_IMAGE, _runs.call, "_get_image_embedding", "_get_image_embeddings"),
     *_in_subclasses(_IMAGE, _runs.acall, "_aget_image_embedding", "_aget_image_embeddings"),
     *(Patch(*each, "run", _agents.run) for each in (_AGENT, _AGENTS)),
+    *(Patch(*each, "_init_context", _agents.start) for each in (_AGENT, _AGENTS)),
+    *(
+        Patch(*each, name, partial(_agents.step, name))
+        for each in (_AGENT, _AGENTS)
+        for name in ("run_agent_step", "parse_agent_output", "call_tool")
+    ),
     *(Patch(*each, "_call_tool", _agents.call_tool) for each in (_AGENT, _AGENTS)),
     Patch(*_AGENT, "take_step", _agents.take_step, in_subclasses=True),
     *(Patch(*each, "_get_response", _agents.ask) for each in _ASKING),

@@ -231,21 +231,15 @@ def job_in_the_sdk(provider):
 @pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning")
 @pytest.mark.parametrize("stop", ["at_limit", "next_call", "never"])
 @pytest.mark.parametrize(
-    ("framework", "start", "watch"),
-    [
-        (LangChain, job_in_langchain, "calls"),
-        (LangChain, job_in_langchain, "off"),
-        (LlamaIndex, job_in_llama_index, "calls"),
-        (LlamaIndex, job_in_llama_index, "off"),
-        (LangChain, job_in_the_sdk, "all"),
-    ],
+    ("framework", "start"),
+    [(LangChain, job_in_langchain), (LlamaIndex, job_in_llama_index), (LangChain, job_in_the_sdk)],
 )
 def test_a_streamed_job_that_is_dropped_is_booked_at_its_worst_case(
-    provider, framework, start, watch, stop
+    provider, framework, start, stop
 ):
     job = {"id": f"resp_{uuid4().hex}", "background": True}
     provider.reply = Reply(output_tokens=100, fields=job)
-    handler = framework.Handler(**RATES, max_cost=100, stop=stop, watch=watch)
+    handler = framework.Handler(**RATES, max_cost=100, stop=stop)
     with handler, provider.hold(after_chunks=5):
         stream = start(provider)
         for _ in range(3):
@@ -256,8 +250,7 @@ def test_a_streamed_job_that_is_dropped_is_booked_at_its_worst_case(
         provider,
         QUEUED | job | {"status": "completed", "usage": {"input_tokens": 9, "output_tokens": 100}},
     )
-    corrected = (9, 9) if watch == "off" else (0.1, 0)
-    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == corrected
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.1, 0)
 
 
 def test_a_streamed_job_that_is_read_to_its_end_is_exact(provider):

@@ -1,11 +1,13 @@
 """Which requests are counted, refused or left alone."""
 
+import json
 import sys
 import types
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
+from langchain.agents import create_agent
 from langchain_core.callbacks import CallbackManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
@@ -22,6 +24,7 @@ from executionkit_integrations import (
 )
 from tests.core.clients import RATES, LangChain, LlamaIndex, billed, frameworks
 from tests.loopback import Reply, langchain_models, llama_index_models
+from tests.loopback.server import Server
 from tests.wire.helpers import (
     CHAT,
     CLAUDE,
@@ -221,7 +224,7 @@ class TestBeforeLimit:
             with pytest.raises(BudgetExceededError, match="previous_response_id"):
                 create(**ask, previous_response_id="resp_of_another_process")
             second = create(**ask, previous_response_id=create(**ask).id)
-            with pytest.raises(BudgetExceededError, match="could cost 0.2"):
+            with pytest.raises(BudgetExceededError, match=r"could cost 0\.2"):
                 create(**ask, previous_response_id=second.id)
         assert handler.tracker.total_cost == 0.402
 
@@ -238,3 +241,35 @@ class TestBeforeLimit:
             openai_client(provider).responses.compact(model="gpt-4o", input="A long talk.")
         assert "max_output_tokens" not in provider.requests[0]
         assert handler.tracker.total_cost == provider.cost(input=1e-5, output=1e-4)
+
+
+def test_a_routers_classifier_is_counted_and_capped(provider):
+    from langchain.agents.middleware.model_router import ModelChoice, ModelRouterMiddleware
+    from langchain_openai.decisions import OpenAIClassifier
+
+    odds = [{"value": name, "probability": 0.5} for name in ("small", "large")]
+    answer = {"name": "model_route", "type": "choice", "choice": "small", "confidence": 0.5}
+    usage, asked = {"input_tokens": 100, "output_tokens": 20}, []
+    decision = {"model": "gpt-4o", "usage": usage, "answers": [answer | {"probabilities": odds}]}
+
+    def decide(connection):
+        if connection.read():
+            asked.append(connection)
+            connection.send_whole(200, "application/json", json.dumps(decision).encode())
+
+    provider.reply = Reply(**usage)
+    model = langchain_models.openai_chat(provider)
+    handler = LangChain.Handler(input_rate=0, output_rate=0.001, max_cost=0.07, stop="next_call")
+    with closing(Server(decide)) as server:
+        url = f"http://127.0.0.1:{server.port}/v1"
+        router = ModelRouterMiddleware(
+            choices={name: ModelChoice(model, f"{name} tasks") for name in ("small", "large")},
+            instructions="Pick one.",
+            classifier=OpenAIClassifier(model="gpt-4o", api_key="key", base_url=url),
+        )
+        agent = create_agent(model, middleware=[router]).with_config(callbacks=[handler])
+        for _ in range(2):
+            agent.invoke({"messages": ["Hi"]})
+        with pytest.raises(BudgetExceededError):
+            agent.invoke({"messages": ["Hi"]})
+    assert (len(asked), len(provider.bill), handler.tracker.total_cost) == (2, 2, 0.08)

@@ -170,7 +170,7 @@ def collected(handler):
     return not handler.tracker.reserved
 
 
-class Rival(BaseCallbackHandler):
+class Guard(BaseCallbackHandler):
     """Somebody else's handler, which raises at one event."""
 
     raise_error = run_inline = True

@@ -181,19 +181,19 @@ def test_a_run_id_may_be_a_string(provider, model):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
 def test_a_copy_of_a_model_stays_under_the_same_cap(duplicate):
     handler = make_handler(max_cost=1)
-    twin = duplicate(FakeListChatModel(responses=["Hi"], callbacks=[handler]))
+    copied = duplicate(FakeListChatModel(responses=["Hi"], callbacks=[handler]))
     with pytest.raises(BudgetExceededError):
         handler.tracker.charge(1)
     with pytest.raises(BudgetExceededError):
-        twin.invoke("Hi")
+        copied.invoke("Hi")
 
 
 def test_a_pickled_handler_counts_in_its_stored_budget(provider, model, sqlite_url):
     handler = make_handler(CostTracker(name="job", store=sqlite_url))
     with handler:
         model.invoke("Hi")
-        twin = pickle.loads(pickle.dumps(handler))
-    model.invoke("Hi", using(twin))
+        copied = pickle.loads(pickle.dumps(handler))
+    model.invoke("Hi", using(copied))
     assert_exact(handler, provider, calls=2)
     handler.tracker.close()
 

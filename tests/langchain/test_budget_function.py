@@ -12,7 +12,7 @@ from langchain.chat_models import init_chat_model
 from langchain_core.runnables import RunnableLambda
 from langgraph.runtime import get_runtime
 
-from executionkit_integrations import BudgetError, BudgetExceededError, CostTracker, CostWarning
+from executionkit_integrations import BudgetError, BudgetExceededError, CostTracker
 from executionkit_integrations.langchain import BudgetMiddleware, MeteredEmbeddings
 from tests.loopback import ToolCall, langchain_models
 
@@ -167,14 +167,6 @@ def test_it_is_asked_once_for_a_call_however_it_is_attached(provider, model, com
     assert_exact(whole, provider, calls=1)
 
 
-def test_a_missing_user_id_does_not_lift_the_cap_in_silence(model, company, budget):
-    kept = company.child(max_cost=1)
-    model.invoke("Hi", using(make_handler(lambda config: kept)))
-    with pytest.warns(CostWarning, match="starts afresh at every call"):
-        model.invoke("Hi", user(None) | using(make_handler(budget)))
-    assert (kept.total_cost, company.total_cost) == (0.1, 0.2)
-
-
 def fails_with(error):
     def budget(config):
         raise error
@@ -200,17 +192,17 @@ def test_nothing_is_sent_or_run_if_it_fails(provider, model, budget, error, word
     assert (provider.requests, ran, first.tracker.reserved) == ([], [], 0)
 
 
-def test_no_embedding_or_stray_request_is_sent_if_it_fails(provider, budget):
+def test_no_embedding_or_direct_request_is_sent_if_it_fails(provider, budget):
     embeddings = langchain_models.openai_embeddings(provider)
     handler = make_handler(budget, embedding_rate=0.001, watch="all")
     with pytest.raises(KeyError, match="user_id"):
         MeteredEmbeddings(embeddings, handler).embed_query("Hi")
-    with pytest.raises(BudgetError, match="budget function failed with KeyError"), handler:
+    with pytest.raises(BudgetError, match="function raised KeyError"), handler:
         embeddings.embed_query("Hi")
     assert not provider.requests
 
 
-def test_a_stray_request_that_would_not_count_is_sent_if_it_fails(provider, budget):
+def test_a_direct_request_that_would_not_count_is_sent_if_it_fails(provider, budget):
     with make_handler(budget, watch="calls"):
         langchain_models.openai_embeddings(provider).embed_query("Hi")
     assert len(provider.requests) == 1

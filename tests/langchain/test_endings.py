@@ -17,7 +17,7 @@ from .helpers import (
     BOTH,
     QUESTION,
     V3_MODES,
-    Rival,
+    Guard,
     as_node,
     assert_estimated,
     assert_exact,
@@ -41,8 +41,8 @@ STREAMS = ["stream", "astream", "v2", *V3_MODES]
 
 @pytest.mark.parametrize("mode", STREAMS)
 def test_a_stream_without_usage_is_estimated_and_says_once_how_to_mend_it(provider, mode):
-    model = langchain_models.openai_chat(provider, stream_usage=False)
-    first, second = make_handler(), make_handler()
+    model = langchain_models.openai_chat(provider)
+    first, second = make_handler(stream_usage=False), make_handler()
     with pytest.warns(CostWarning, match="stream_usage=True") as caught:
         [run(mode, model, "Hi", using(first, second)) for _ in range(2)]
     assert [each.category for each in caught].count(CostWarning) == 1
@@ -275,12 +275,12 @@ def test_a_streamed_reply_that_the_client_rejects_is_exact_on_the_wire(provider,
 @pytest.mark.parametrize("mode", [*BOTH, "stream"])
 @pytest.mark.parametrize("around", ["chain", "block"])
 def test_another_handler_that_refuses_a_start_leaves_nothing(provider, model, mode, around):
-    handler, rival = make_handler(), Rival("on_chat_model_start")
+    handler, guard = make_handler(), Guard("on_chat_model_start")
     with pytest.raises(PermissionError) as held:  # noqa: PT012
         if around == "chain":
-            run(mode, model | StrOutputParser(), "Hi", using(handler, rival))
+            run(mode, model | StrOutputParser(), "Hi", using(handler, guard))
         with handler:
-            run(mode, model, "Hi", using(handler, rival))
+            run(mode, model, "Hi", using(handler, guard))
     assert held.traceback
     assert (totals(handler), provider.requests) == ((0, 0, 0), [])
 
@@ -288,14 +288,14 @@ def test_another_handler_that_refuses_a_start_leaves_nothing(provider, model, mo
 @pytest.mark.parametrize("method", ["generate", "agenerate"])
 @pytest.mark.parametrize("factory", ["openai_chat", "openai_completions"])
 def test_another_handler_that_refuses_a_later_prompt_leaves_nothing(provider, factory, method):
-    class Guard(BaseCallbackHandler):
+    class Censor(BaseCallbackHandler):
         raise_error = run_inline = True
 
         def on_llm_start(self, serialized, prompts, **kwargs):
             if "bad" in prompts[0]:
                 raise PermissionError("Not allowed.")
 
-    model = getattr(langchain_models, factory)(provider, callbacks=[Guard()])
+    model = getattr(langchain_models, factory)(provider, callbacks=[Censor()])
     with pytest.raises(PermissionError), make_handler() as handler:
         generate(method, model, ["a", "bad", "c"])
     assert (totals(handler), provider.requests) == ((0, 0, 0), [])
@@ -306,17 +306,17 @@ def test_another_handler_that_refuses_a_later_prompt_leaves_nothing(provider, fa
 def test_another_handler_that_raises_at_the_end_hides_nothing(provider, model, mode, order):
     handler = make_handler()
     with pytest.raises(PermissionError):
-        run(mode, model, "Hi", using(*[Rival("on_llm_end"), handler][::order]))
+        run(mode, model, "Hi", using(*[Guard("on_llm_end"), handler][::order]))
     assert_exact(handler, provider, calls=1)
 
 
 def test_another_handler_that_raises_at_a_batchs_first_end_hides_nothing(provider, model):
     with pytest.raises(PermissionError), make_handler() as handler:
-        model.generate(prompts("a", "b", "c"), callbacks=[Rival("on_llm_end")])
+        model.generate(prompts("a", "b", "c"), callbacks=[Guard("on_llm_end")])
     assert_exact(handler, provider, calls=3)
 
 
 def test_another_handler_that_raises_in_a_stream_leaves_an_estimate(model):
     with make_handler() as handler, warns_of_estimate(), pytest.raises(PermissionError):
-        list(model.stream("Hi", using(Rival("on_llm_new_token"))))
+        list(model.stream("Hi", using(Guard("on_llm_new_token"))))
     assert_estimated(handler)

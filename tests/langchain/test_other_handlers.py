@@ -16,7 +16,7 @@ from .helpers import (
     QUESTION,
     AsyncDiary,
     Diary,
-    Rival,
+    Guard,
     assert_exact,
     auntil,
     generate,
@@ -97,7 +97,7 @@ def test_every_run_of_a_chat_batch_ends(provider, model, method, cap):
     provider.reply = reply(input_tokens=1000)
     handlers, others = around(make_handler(max_cost=cap))
     with pytest.raises(BudgetExceededError):
-        generate(method, model, "abcdefgh", *handlers, Rival("on_text"))
+        generate(method, model, "abcdefgh", *handlers, Guard("on_text"))
     assert others[1].runs
     for diary in others:
         diary.assert_all_ended_once()
@@ -176,7 +176,7 @@ def test_a_text_models_handlers_hear_what_they_would_without_ours(provider, mode
 
 
 def test_a_users_guard_stops_a_text_models_async_call(provider):
-    guard, handler = Rival("on_llm_start"), make_handler()
+    guard, handler = Guard("on_llm_start"), make_handler()
     guard.run_inline = False
     with pytest.raises(PermissionError):
         run("ainvoke", langchain_models.openai_completions(provider), "Hi", using(handler, guard))

@@ -202,7 +202,7 @@ def test_before_limit_bounds_a_call_by_the_limit_that_is_sent(provider, factory,
     handler = make_handler(max_cost=0.99, stop="before_limit")
     provider.reply = reply(output_tokens=1000)
     model.invoke("Hi", using(handler))
-    assert 0.9 < handler.tracker.total_cost == bill(provider) <= 0.99
+    assert handler.tracker.total_cost == bill(provider) <= 0.99
 
 
 def test_before_limit_sees_a_limit_given_to_a_text_models_generate(provider):

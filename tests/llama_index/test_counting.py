@@ -72,12 +72,13 @@ async def test_a_langchain_model_is_exact(method, provider):
 
 
 @pytest.mark.parametrize("method", ["chat", "achat", "stream_chat", "stream_complete"])
-async def test_an_unwatched_langchain_model_is_estimated_once(method, provider):
-    handler = make_handler(watch="off")
-    with handler, pytest.warns(CostWarning, match="estimate"):  # noqa: PT031
+async def test_an_unwatched_langchain_model_counts_once(method, provider):
+    import executionkit_integrations.langchain  # noqa: F401 (its wraps then see the model's figures)
+
+    with make_handler(watch="off") as handler:
         await call(bridged(provider), method)
         await until(lambda: not handler.tracker.reserved)
-    assert handler.tracker.usage.llm_calls == len(provider.requests) == 1
+    assert_exact(handler, provider, calls=1)
 
 
 @pytest.mark.parametrize("method", ["chat", "achat", "stream_chat"])

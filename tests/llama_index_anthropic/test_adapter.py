@@ -4,20 +4,20 @@ import asyncio
 import copy
 import json
 import pickle
-from operator import attrgetter
 
 import pytest
-from executionkit_integrations.llama_index._internals import clients
 from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.llms.callbacks import llm_completion_callback
 
-from executionkit_integrations import BudgetExceededError, CostWarning
+from executionkit_integrations import BudgetExceededError, CostWarning, Rates
+from executionkit_integrations.llama_index import LlamaIndexCostHandler
 from tests.llama_index.helpers import (
     CALL,
     LONG_TOOL_CALL,
     MESSAGES,
     METHODS,
     PROMPT,
+    RATES,
     REPLY,
     WRITE,
     City,
@@ -29,13 +29,15 @@ from tests.llama_index.helpers import (
     make_handler,
     room_for,
 )
-from tests.loopback import Reply, runaway
+from tests.loopback import Reply, ToolCall, runaway
 from tests.loopback import llama_index_models as models
 
 pytestmark = [
     pytest.mark.llama_index_anthropic,
     pytest.mark.filterwarnings("error::executionkit_integrations.CostWarning"),
 ]
+
+WITH_CACHE = Rates(input=RATES["input"], output=RATES["output"], cache_read=RATES["input"])
 
 
 @pytest.fixture
@@ -74,11 +76,10 @@ def replay_a_cache_read_that_only_the_first_event_has(provider):
     provider.replay(body, "text/event-stream", cache_read_tokens=90, **REPLY)
 
 
-@pytest.mark.parametrize("watch", ["calls", "off"])
 @pytest.mark.parametrize("method", ["stream_chat", "astream_complete"])
-async def test_a_stream_keeps_what_only_its_first_event_says(method, watch, provider, llm):
+async def test_a_stream_keeps_what_only_its_first_event_says(method, provider, llm):
     replay_a_cache_read_that_only_the_first_event_has(provider)
-    with make_handler(watch=watch) as handler:
+    with LlamaIndexCostHandler(rates=WITH_CACHE) as handler:
         await call(llm, method)
     assert handler.tracker.usage.cache_read_tokens == 90
     assert [row["model"] for row in handler.tracker.report().to_dicts()] == ["served"]
@@ -92,11 +93,12 @@ def test_a_model_that_passes_such_a_stream_on_adds_nothing(provider, llm):
             yield from llm.stream_complete(prompt)
 
     replay_a_cache_read_that_only_the_first_event_has(provider)
-    with make_handler() as handler:
+    with LlamaIndexCostHandler(rates=WITH_CACHE) as handler:
         list(Wrapper().stream_complete("Hello"))
     assert_exact(handler, provider, calls=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*ended early")  # Unless the usage has arrived by then.
 def test_a_stream_left_inside_a_tool_call_is_charged_for_its_arguments(provider):
     provider.reply = Reply(tool_calls=[LONG_TOOL_CALL])
     llm = models.anthropic(provider, max_tokens=1000)
@@ -104,8 +106,7 @@ def test_a_stream_left_inside_a_tool_call_is_charged_for_its_arguments(provider)
         stream = llm.stream_chat_with_tools([WRITE], user_msg="Write")
         while next(stream).raw["type"] != "content_block_stop":
             pass
-        with pytest.warns(CostWarning, match="ended early"):
-            stream.close()
+        stream.close()
     provider.wait_idle()
     assert handler.tracker.usage.output_tokens == pytest.approx(
         provider.bill.output_tokens, rel=0.3
@@ -182,17 +183,16 @@ def test_a_copy_stays_attached(provider, llm):
     assert provider.requests == []
 
 
-def test_the_clients_have_the_methods_that_are_wrapped(llm):
-    for path in (*clients.ANTHROPIC_STREAMS, *clients.STRUCTURED_METHODS["Anthropic"][0]):
-        assert callable(attrgetter(path)(llm))
+async def test_an_agent_ends_with_an_answer_within_the_cap(provider):
+    def search():
+        """Finds pages."""
+        return "The fox ran on. " * 1000
 
-
-def test_a_stream_whose_client_has_moved_is_exact_or_says_that_it_is_not(
-    provider, llm, monkeypatch
-):
-    monkeypatch.setattr(clients, "ANTHROPIC_STREAMS", ("moved", "moved"))
-    with make_handler() as handler:
-        list(llm.stream_chat(MESSAGES))
-    assert_exact(handler, provider, calls=1)
-    with make_handler(watch="off"), pytest.warns(CostWarning, match="first event"):
-        list(llm.stream_chat(MESSAGES))
+    provider.reply = lambda request: (
+        Reply("Foxes run.") if request.forbids_tools else Reply(tool_calls=[ToolCall("search")])
+    )
+    agent = FunctionAgent(tools=[search], llm=models.anthropic(provider))
+    rates = {"input_rate": 3e-6, "output_rate": 15e-6}
+    with LlamaIndexCostHandler(**rates, max_cost=0.4, on_limit="answer") as handler:
+        assert str(await agent.run("Research foxes.")) == "Foxes run."
+    assert 0.2 < handler.tracker.total_cost == provider.cost(input=3e-6, output=15e-6) <= 0.4

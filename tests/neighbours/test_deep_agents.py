@@ -6,9 +6,10 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations.langchain import BudgetMiddleware
+from executionkit_integrations.langchain import BudgetMiddleware, LangChainCostHandler
+from tests.answers import agents
 from tests.langchain.helpers import BOTH, assert_valid, bill, kinds, make_handler, reply, run
-from tests.loopback import ToolCall, langchain_models
+from tests.loopback import Reply, ToolCall, langchain_models
 
 pytestmark = pytest.mark.parametrize("mode", BOTH)
 
@@ -84,3 +85,19 @@ def test_a_refused_sub_agent(provider, build, ann, mode, on_limit):
         assert run(mode, agent, Command(resume=True), ANN)["messages"][-1].text == "Done."
     assert_valid(agent.get_state(ANN).values["messages"])
     assert ann.total_cost == bill(provider) == (0.4 if on_limit == "interrupt" else 0.2)
+
+
+def test_a_sub_agent_that_runs_away_leaves_room_for_the_answer(provider, mode):
+    task = ToolCall("task", {"description": "Look.", "subagent_type": "general-purpose"})
+    provider.script(Reply("I will send a helper.", tool_calls=[task]))
+    provider.reply = agents.researcher(tool_name="search")
+    handler = LangChainCostHandler(max_cost=0.4, **agents.RATES)
+    agent = create_deep_agent(
+        langchain_models.openai_chat(provider),
+        [agents.LangChain.tool(lambda: agents.page(20_000))],
+        middleware=[BudgetMiddleware(handler, "answer")],
+    )
+    messages = run(mode, agent, {"messages": [("user", "Go")]}, {})["messages"]
+    assert_valid(messages)
+    assert messages[-1].text == agents.ANSWER
+    assert 0.1 < handler.tracker.total_cost == agents.bill(provider) <= 0.4

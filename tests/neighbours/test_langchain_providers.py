@@ -5,6 +5,8 @@ import pytest
 from executionkit_integrations import CostWarning, Rates
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.langchain.helpers import (
+    INPUT_RATE,
+    OUTPUT_RATE,
     assert_exact,
     generate,
     make_handler,
@@ -28,7 +30,8 @@ def provider(provider):
 @pytest.mark.parametrize("method", ["generate", "agenerate"])
 def test_groqs_batch_counts_each_prompts_details_once(provider, watch, method):
     provider.reply = reply(cache_read_tokens=60, reasoning_tokens=15)
-    handler = make_handler(watch=watch)
+    rates = Rates(input=INPUT_RATE, output=OUTPUT_RATE, cache_read=INPUT_RATE)
+    handler = LangChainCostHandler(rates=rates, watch=watch)
     generate(method, langchain_models.groq(provider), "abc", handler)
     usage = handler.tracker.usage
     assert (usage.cache_read_tokens, usage.reasoning_tokens) == (180, 45)

@@ -73,9 +73,8 @@ def cells():
 
 def check(cell, provider, awaited):
     stream_usage = "usage off" not in cell.row
-    options = {"stream_usage": stream_usage} if cell.framework is LlamaIndex else {}
     handler = cell.framework.handler(
-        rates=Rates(**RATES), embedding_rate=EMBEDDING_RATE, max_cost=10, **options
+        rates=Rates(**RATES), embedding_rate=EMBEDDING_RATE, max_cost=10, stream_usage=stream_usage
     )
     with warnings.catch_warnings(record=True) as caught, handler:
         warnings.simplefilter("always", CostWarning)

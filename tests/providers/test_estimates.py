@@ -59,7 +59,7 @@ def test_a_tokenizer_that_fails_reserves_by_bytes_despite_its_margin(provider):
         with LangChain.handler(input_rate=1e-6, output_rate=0, tokenizer=tokenizer, **options):
             LangChain.call(LangChain.models.openai_chat(provider, max_tokens=10), "word " * 20_000)
 
-    call_with(str.split)
     with pytest.raises(BudgetExceededError):
         call_with(int)
+    call_with(str.split)
     assert len(provider.bill) == 1

@@ -80,7 +80,7 @@ def test_a_direct_call_is_not_sent_if_the_budget_function_fails(provider, sdk, b
         "anthropic": anthropic_client(provider).messages.create,
     }[sdk]
     handler = LangChainCostHandler(lambda config: config["user"], **RATES, watch="all")
-    with pytest.raises(BudgetError, match="budget function"), handler:
+    with pytest.raises(BudgetError, match="function raised KeyError"), handler:
         create(model="model", messages=MESSAGES, max_tokens=10)
     assert (provider.requests, backoffs) == ([], [])
 

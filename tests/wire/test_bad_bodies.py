@@ -50,13 +50,13 @@ def serving(library, chunks, content_type, **headers):
     return library.Client(transport=library.MockTransport(answer))
 
 
-def post(client, path="/v1/chat/completions", body=CHAT):
+def post(client, path="/v1/chat/completions", body=CHAT, host="provider.test"):
     """Returns the handler, its warnings, and the size of what came through."""
     handler = LangChainCostHandler(**RATES, watch="all")
     with (
         cost_warnings() as warned,
         handler,
-        client.stream("POST", f"http://provider.test{path}", json=body) as response,
+        client.stream("POST", f"http://{host}{path}", json=body) as response,
     ):
         size = sum(map(len, response.iter_bytes()))
     assert handler.tracker.status().reserved == 0
@@ -196,9 +196,7 @@ def test_a_fault_of_ours_lets_the_request_go_on(provider, monkeypatch, broken):
     with cost_warnings() as warned, LangChainCostHandler(**RATES) as handler:
         langchain_models.openai_chat(provider).invoke("Hi")
     assert_exact(handler, provider)
-    (warning,) = warned
-    assert "watcher" in warning
-    assert "a prompt" not in warning
+    assert {("watcher" in each, "a prompt" in each) for each in warned} == {(True, False)}
 
 
 def test_a_response_that_was_watched_can_be_pickled(provider):

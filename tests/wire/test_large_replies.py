@@ -109,7 +109,6 @@ def test_vertexs_count_beside_each_vector_is_read():
     prediction = {"embeddings": {"statistics": {"token_count": 7}, "values": VECTOR}}
     client = serving(httpx, [json.dumps({"predictions": [prediction] * 3}).encode()], JSON)
     path = "/v1/publishers/google/models/text-embedding-005:predict"
-    handler, warned, _ = post(
-        client, path, {"instances": [{"content": "A fox."}] * 3, "model": "text-embedding-005"}
-    )
+    body = {"instances": [{"content": "A fox."}] * 3}
+    handler, warned, _ = post(client, path, body, "us-central1-aiplatform.googleapis.com")
     assert (handler.tracker.usage.embedding_tokens, warned) == (21, [])

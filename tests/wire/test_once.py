@@ -53,7 +53,7 @@ class Bridged(LangChainLLM):
     "name", ["openai_responses", "openai_completions", "gemini", "bedrock", "ollama"]
 )
 @allows_estimates
-def test_a_frameworks_call_is_not_also_a_stray(provider, framework, name, streamed, awaited):
+def test_a_frameworks_call_is_not_also_a_direct_call(provider, framework, name, streamed, awaited):
     with framework.handler(**RATES, watch="all") as handler:
         model = getattr(framework.models, name)(provider)
         run(framework, model, streamed=streamed, awaited=awaited)
@@ -127,7 +127,7 @@ def test_each_of_two_budgets_and_their_parent_count_everything_once(provider, fr
 
 
 @both_frameworks
-def test_a_handler_that_is_off_ignores_strays_beside_one_that_watches(provider, framework):
+def test_a_handler_that_is_off_ignores_direct_calls_beside_one_that_watches(provider, framework):
     with (
         framework.handler(**RATES, watch="off") as off,
         framework.handler(**RATES, watch="all") as watching,

@@ -25,7 +25,7 @@ def methods():
     classes = [httpx.Client, httpx.AsyncClient, httpx2.Client, httpx2.AsyncClient]
     classes += [aiohttp.ClientSession, botocore.httpsession.URLLib3Session]
     classes += [requests.Session, urllib3.Retry]
-    return [dict(vars(each)) for each in classes]
+    return [[id(method) for method in vars(each).values()] for each in classes]
 
 before = methods()
 assert not hasattr(httpx.Client.send, "__wrapped__")

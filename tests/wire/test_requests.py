@@ -58,7 +58,7 @@ class OwnModel(LLM):
         return post(self.url, session=self.session).json()["choices"][0]["message"]["content"]
 
 
-def test_a_stray_is_exact_and_arrives_unchanged(provider, handler):
+def test_a_direct_call_is_exact_and_arrives_unchanged(provider, handler):
     with cost_warnings() as warned, handler:
         response = post(provider)
     assert_exact(handler, provider)
@@ -245,11 +245,11 @@ def losing_replies(count):
 
 
 @allows_estimates
-@pytest.mark.parametrize("is_stray", [True, False], ids=["stray", "framework's"])
-def test_urllib3s_retries_are_each_charged(handler, is_stray):
+@pytest.mark.parametrize("is_direct", [True, False], ids=["direct", "framework's"])
+def test_urllib3s_retries_are_each_charged(handler, is_direct):
     server, url, received = losing_replies(2)
     with server, handler:
-        if is_stray:
+        if is_direct:
             post(url, session=retrying())
         else:
             OwnModel(url=url, session=retrying()).invoke("Hi")
@@ -257,7 +257,7 @@ def test_urllib3s_retries_are_each_charged(handler, is_stray):
     spent, estimated = handler.tracker.total_cost, handler.tracker.estimated_part
     assert spent - estimated == pytest.approx(0.002)
     # Only a model's run knows that a request is a retry, whose figures then correct the estimate.
-    assert estimated > 0.004 if is_stray else estimated == 0.004
+    assert estimated > 0.004 if is_direct else estimated == 0.004
 
 
 @allows_estimates
