@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.markdown import run_as_table
 
-OFFLINE = ["comparison", "handlers", "stores", "scale"]
+OFFLINE = ["comparison", "speed", "memory", "stores"]
 PACKAGES = [
     "langchain",
     "langchain-core",

@@ -36,9 +36,9 @@ PROMPTS = [
 RATES = {"input_rate": 1e-6, "output_rate": 4e-6}
 
 
-def measure() -> list[tuple[str, str, str, bool]]:
+def measure() -> list[list[str]]:
     warnings.simplefilter("ignore", CostWarning)
-    rows = []
+    rows = [["Error in", "Median", "Worst", "Of the sum"]]
     for framework in (LangChain, LlamaIndex):
         pairs = [[_stream(framework, each, usage) for usage in (False, True)] for each in PROMPTS]
         for name, read in (
@@ -48,19 +48,14 @@ def measure() -> list[tuple[str, str, str, bool]]:
             estimates, exact = ([read(pair[side]) for pair in pairs] for side in (0, 1))
             errors = [abs(a / b - 1) for a, b in zip(estimates, exact, strict=True)]
             in_sum = sum(estimates) / sum(exact) - 1
-            result = (
-                f"median {statistics.median(errors):.0%}, worst {max(errors):.0%}, "
-                f"sum {in_sum:+.0%}"
-            )
-            met = statistics.median(errors) <= 0.15
-            rows.append((f"{framework.name}, {name}", "median within 15%", result, met))
+            sizes = [f"{size(errors):.0%}" for size in (statistics.median, max)]
+            rows.append([f"{framework.name}, {name}", *sizes, f"{in_sum:+.0%}"])
     return rows
 
 
 def _stream(framework, prompt, stream_usage):
-    options = {"stream_usage": stream_usage} if framework is LlamaIndex else {}
     model = server.chat_model(framework, stream_usage=stream_usage, max_tokens=120)
-    with framework.handler(**RATES, **options) as handler:
+    with framework.handler(**RATES, stream_usage=stream_usage) as handler:
         run(framework, model, streamed=True, prompt=prompt)
     assert bool(handler.tracker.estimated_part) != stream_usage
     return handler.tracker

@@ -112,7 +112,7 @@ def _our_llama_index(url, cap, **shared):
 def _our_handler(kind, cap, shared):
     tracker = CostTracker(max_cost=cap, **shared)
     rates = {model: Rates(**each) for model, each in RATES_BY_MODEL.items()}
-    with kind(tracker, rates=rates, embedding_rate=EMBEDDING_RATE, watch="all"):
+    with kind(tracker, rates=rates, embedding_rate=EMBEDDING_RATE):
         yield lambda: Total(tracker.total_cost, tracker.estimated_part > 0)
     tracker.close()
 
