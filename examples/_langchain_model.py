@@ -33,8 +33,8 @@ class ScriptedModel(BaseChatModel):
     def _llm_type(self):
         return "scripted"
 
-    def bind_tools(self, tools, **kwargs):
-        return self.bind(tool=tools[0].name)
+    def bind_tools(self, tools, tool_choice=None, **kwargs):
+        return self.bind(tool=None if tool_choice == "none" else tools[0].name)
 
     def _generate(self, messages, stop=None, run_manager=None, tool=None, **kwargs):
         tokens_in, tokens_out = 200 + 100 * len(messages), min(40, self.max_tokens)

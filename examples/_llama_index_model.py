@@ -25,7 +25,7 @@ def llm(options):
 
 
 class ScriptedLLM(MockFunctionCallingLLM):
-    """Not a real model. In an agent it calls its tool for ever, and makes up its token counts."""
+    """Not a real model. It calls its tool until it is told to answer, and makes up its counts."""
 
     model: str
     max_tokens: int
@@ -37,9 +37,9 @@ class ScriptedLLM(MockFunctionCallingLLM):
     @llm_chat_callback()
     async def astream_chat(self, messages, tools, **kwargs):
         reply = ChatMessage("I am a scripted model, not a real one.", role="assistant")
-        reply.blocks.append(
-            ToolCallBlock(tool_name=tools[0].metadata.name, tool_call_id=f"call_{len(messages)}")
-        )
+        if "final answer" not in messages[-1].content:
+            name = tools[0].metadata.name
+            reply.blocks.append(ToolCallBlock(tool_name=name, tool_call_id=f"call_{len(messages)}"))
         usage = {
             "prompt_tokens": 500 + 150 * len(messages),
             "completion_tokens": min(40, self.max_tokens),

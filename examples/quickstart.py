@@ -1,4 +1,4 @@
-"""A runaway agent in LangChain and one in LlamaIndex, each stopped at its cap."""
+"""A runaway agent in LangChain and one in LlamaIndex. Each answers before its cap is spent."""
 
 import asyncio
 
@@ -8,8 +8,8 @@ from _options import make_parser, parse_options
 from langchain.agents import create_agent
 from llama_index.core.agent.workflow import FunctionAgent
 
-from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations import CostTracker
+from executionkit_integrations.langchain import BudgetMiddleware, LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 
 TASK = "Call check_build until the build is done."
@@ -20,32 +20,28 @@ def check_build() -> str:
     return "Still running. Check again."  # It never is.
 
 
-async def run_langchain_agent(model, budget, rates):
-    agent = create_agent(model, tools=[check_build])
-    async with LangChainCostHandler(budget, rates=rates):
-        await agent.ainvoke({"messages": [TASK]}, {"recursion_limit": 1000})
+async def ask_langchain(model, budget, rates):
+    middleware = BudgetMiddleware(LangChainCostHandler(budget, rates=rates), on_limit="answer")
+    agent = create_agent(model, tools=[check_build], middleware=[middleware])
+    state = await agent.ainvoke({"messages": [TASK]})
+    return state["messages"][-1].text
 
 
-async def run_llama_index_agent(model, budget, rates):
+async def ask_llama_index(model, budget, rates):
     agent = FunctionAgent(llm=model, tools=[check_build])
-    async with LlamaIndexCostHandler(budget, rates=rates):
-        await agent.run(TASK, max_iterations=500)
+    async with LlamaIndexCostHandler(budget, rates=rates, on_limit="answer"):
+        return await agent.run(TASK, max_iterations=500)
 
 
-options = parse_options(make_parser(__doc__, max_cost=0.05))
+options = parse_options(make_parser(__doc__, max_cost=0.10))
 tracker = CostTracker(name="quickstart")
 
-for name, run, model in [
-    ("langchain", run_langchain_agent, chat_model(options)),
-    ("llama-index", run_llama_index_agent, llm(options)),
+for name, ask, model in [
+    ("langchain", ask_langchain, chat_model(options)),
+    ("llama-index", ask_llama_index, llm(options)),
 ]:
     budget = tracker.child(name, max_cost=options.max_cost)
-    try:
-        asyncio.run(run(model, budget, options.rates))
-    except BudgetExceededError as error:
-        print(f"The {name} agent was stopped:\n  {error}\n")
-    else:
-        print(f"The {name} agent ended by itself, under its cap.\n")
+    answer = asyncio.run(ask(model, budget, options.rates))
+    print(f"The {name} agent spent {budget.total_cost:.4f} of {options.max_cost}: {answer}")
 
-print(tracker.report(by="budget"), end="\n\n")
-print(tracker)
+print(f"\n{tracker.report(by='budget')}")

@@ -31,7 +31,6 @@ model = ChatOpenAI(
     base_url=os.environ["BASE_URL"],
     model=os.environ["MODEL"],
     api_key=os.environ.get("OPENAI_API_KEY", "none"),
-    stream_usage=True,
 )
 
 

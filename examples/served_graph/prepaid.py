@@ -32,6 +32,6 @@ def count_words(text: str) -> int:
     return len(text.split())
 
 
-handler = LangChainCostHandler(budget, rates=rates, watch="all")
+handler = LangChainCostHandler(budget, rates=rates)
 middleware = BudgetMiddleware(handler, on_limit="end", message="You have no credit left.")
 graph = create_agent(model, [count_words], middleware=[middleware]).with_config(callbacks=[handler])

@@ -2,17 +2,19 @@
 
 import json
 import re
+import runpy
 import sys
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 from openai import OpenAI
 
 from executionkit_integrations import CostTracker, CostWarning, Rates
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import Reply, ToolCall, runaway
 
-from .programs import RATES, endpoint, run_example
+from .programs import EXAMPLES, RATES, endpoint, run_example
 
 TOKENS = {"input_tokens": 150, "output_tokens": 100}  # At RATES, a call costs 0.001.
 
@@ -28,27 +30,41 @@ def assert_exact(tracker, cost):
     assert (tracker.total_cost, tracker.estimated_part, tracker.reserved) == (cost, 0, 0)
 
 
-def test_the_quickstart_stops_both_runaway_agents_and_counts_the_bill(run, provider):
-    provider.reply = runaway(**TOKENS)
-    result = run("quickstart.py", "--max-cost", 0.0035)
+def test_the_quickstarts_runaway_agents_answer_and_count_the_bill(run, provider):
+    provider.reply = runaway(text="Not built yet.", **TOKENS)
+    result = run("quickstart.py", "--max-cost", 0.04)
 
-    assert [row["calls"] for row in result.tracker.report(by="budget").to_dicts()] == [4, 4]
+    assert all(row["cost"] <= 0.04 for row in result.tracker.report(by="budget").to_dicts())
     assert_exact(result.tracker, provider.cost(**RATES))
-    assert result.stdout.count("agent was stopped") == 2
-    assert "scripted" not in result.stdout
-    assert result.stderr == ""
+    assert result.stdout.count(": Not built yet.") == 2 < len(provider.bill)
+    assert (result.stderr, "scripted" in result.stdout) == ("", False)
 
 
-def test_the_quickstart_says_when_a_model_does_not_run_away(run, provider):
-    result = run("quickstart.py")
+def test_the_llama_index_service_answers_within_each_users_allowance(
+    provider, monkeypatch, sqlite_url
+):
+    provider.reply = runaway(text="It has left.", **TOKENS)
+    settings = {"BASE_URL": provider.openai_url, "MODEL": "gpt-4o", "STORE": sqlite_url}
+    settings |= {"INPUT_RATE": "1e-4", "OUTPUT_RATE": "1e-5", "DAILY_CAP": "3"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    service = runpy.run_path(str(EXAMPLES / "llama_index_service.py"))
 
-    assert result.stdout.count("ended by itself") == len(provider.bill) == 2
-    assert_exact(result.tracker, provider.cost(**RATES))
+    def ask(user):
+        return client.post("/ask", headers={"X-User": user}, json={"question": "Where?"}).json()
+
+    with TestClient(service["app"]) as client:
+        assert ask("ann") == {"answer": "It has left.", "was_cut_short": True}
+        service["company"].child("bob").override_cap(0)
+        assert ask("bob")["answer"] == "You have used today's allowance."
+        remaining = client.get("/allowance", headers={"X-User": "ann"}).json()["remaining"]
+    service["company"].close()
+    assert 3 - remaining == pytest.approx(provider.cost(input=1e-4, output=1e-5))
 
 
 def test_both_models_take_the_key_and_the_output_limit(run, provider, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-example")
-    result = run("quickstart.py", "--max-tokens", 123)
+    result = run("quickstart.py", "--max-tokens", 123, "--max-cost", 1)
 
     assert [request.limit for request in provider.requests] == [123, 123]
     assert result.chat_model(result.options).root_client.api_key == "sk-example"

@@ -42,21 +42,10 @@ def test_the_quickstart_prints_cleanly_in_a_process_of_its_own(tmp_path):
 
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("This is a scripted model")
-    assert re.findall(r"The (\S+) agent was stopped", run.stdout) == ["langchain", "llama-index"]
-    assert run.stdout.endswith("spent 0.11295 in 21 calls; 33,450 tokens in, 840 out\n")
+    answers = re.findall(r"The (\S+) agent spent (\S+) of 0.1: I am a scripted model", run.stdout)
+    assert [name for name, _ in answers] == ["langchain", "llama-index"]
+    assert all(0.07 < float(spent) <= 0.1 for _, spent in answers)
     assert list(tmp_path.iterdir()) == []
-
-
-def test_the_quickstart_stops_each_agent_at_the_call_that_reaches_its_cap():
-    run = run_example("quickstart.py", "--max-cost", 0.005)
-
-    # Each call has 40 tokens out. LangChain's have 300, 500 and 700 in; LlamaIndex's, 650 and 950.
-    rows = run.tracker.report(by="budget").to_dicts()
-    assert [(row["budget"], row["cost"], row["estimated"], row["calls"]) for row in rows] == [
-        ("quickstart/langchain", Decimal("0.0063"), 0, 3),
-        ("quickstart/llama-index", Decimal("0.006"), 0, 2),
-    ]
-    assert run.stderr == ""
 
 
 def test_the_fan_out_uses_the_whole_budget():

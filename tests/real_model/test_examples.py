@@ -27,11 +27,14 @@ def run():
     return run
 
 
-def test_the_quickstart_stops_both_agents(run):
-    result = run("quickstart.py", "--max-cost", ONE_CALL)
+@pytest.mark.parametrize("cap", [0.002, 1])
+def test_the_quickstarts_agents_answer_within_their_cap(run, cap):
+    result = run("quickstart.py", "--max-cost", cap)
 
-    assert result.stdout.count("agent was stopped") == result.tracker.usage.llm_calls == 2
-    assert result.stderr == ""
+    costs = [row["cost"] for row in result.tracker.report(by="budget").to_dicts()]
+    assert len(costs) == 2
+    assert all(0 < cost <= cap for cost in costs)
+    assert ("max_cost" in result.stdout, result.stderr) == (False, "")
 
 
 def test_the_fan_out_passes_its_cap_by_less_than_one_call(run):
