@@ -6,10 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 
+from .._values import periods
 from .._values.errors import StoreUnavailableError
-from .._values.names import is_within, root_of
-from .._values.periods import ALL_TIME, FIRST_DAY, LAST_DAY, Per, Slot
+from .._values.names import MAX_DEPTH, is_within, root_of
+from .._values.periods import ALL_TIME, FIRST_DAY, LAST_DAY, Per, Slot, slot_of
+from .._values.usage import sum_of
 from ..stores._contract import Store
+from ..stores._format import keep_until
 from ..stores._types import (
     SETTLED,
     Account,
@@ -23,10 +26,11 @@ from ..stores._types import (
     Outcome,
     Ranking,
     Row,
+    Selection,
     Write,
-    is_near,
+    subtree,
 )
-from .clearing import clear, forget_calls, resetting
+from .clearing import clear, resetting, stored_budgets
 
 _READS_AT_ONCE = 500
 _WRITES_AT_ONCE = 100
@@ -123,23 +127,45 @@ class Books:
         by: Collection[Grouping],
         depth: int | None,
     ) -> Iterator[Row]:
-        """What `Store.sums` gives, with the estimates of overdue entries, and no row of zeros."""
-        stored = self.store.sums(root, budget, first_day, last_day, hour=hour, by=by, depth=depth)
-        yield from (row for row in stored if any(row.tally))
+        """The rows of these days, inclusive, summed by budget and by `by`, in any order.
+
+        A group may come in several parts. Overdue entries show as their estimates.
+
+        Args:
+            hour: Only the rows of this hour, or None for all.
+            depth: How many levels of descendants to give too. 0 is none, and None is all.
+        """
+        deepest = budget.count("/") + (MAX_DEPTH if depth is None else min(depth, MAX_DEPTH))
+        own, others = (
+            Selection(keys, deepest, first_day, last_day, hour, by) for keys in subtree(budget)
+        )
+        yield from (row for row in self.store.sums(root, own) if any(row.tally))
+        if depth != 0:
+            yield from (row for row in self._sums_below(root, own, others) if any(row.tally))
         # These are read last, so that an entry that lapses meanwhile cannot show twice.
         for entry in map(Entry.lapsed, self.store.holds(root, "overdue")):
             estimate, day = entry.charge, entry.slot.day
-            if estimate and first_day <= day <= last_day and hour in (None, entry.row_hour):
+            if estimate and own.has_time(day, entry.row_hour):
                 for key, tally in estimate.tallies.items():
-                    if is_near(key, budget, depth) and any(tally):
+                    if any(tally) and (key == budget or others.has_budget(key)):
                         yield Row(key, day, estimate.model, estimate.step, tally).grouped(by)
 
     def ranking(self, budget: str, period: str, count: int) -> Ranking | None:
-        """None while an entry is overdue, as only `sums` can show its estimate."""
+        """The dearest come by falling cost, and then by key.
+
+        It is None while an entry is overdue, as only `sums` can show its estimate.
+        """
         root = root_of(budget)
         if self.store.holds(root, "overdue"):
             return None
-        return self.store.ranking(root, budget, period, count)
+        pages = list(self.store.ranking(root, budget, period, count))
+        candidates = [child for page in pages for child in page.dearest]
+        return Ranking(
+            dearest=sorted(candidates, key=lambda child: (-child[1].cost, child[0]))[:count],
+            children=sum(page.children for page in pages),
+            total=sum_of(page.total for page in pages),
+            is_flat=all(page.is_flat for page in pages),
+        )
 
     def budgets(self, under: str | None = None) -> Iterator[tuple[str, Label | None]]:
         """Each budget with a label, a total, an override or credits, in one subtree or in all."""
@@ -147,7 +173,7 @@ class Books:
             root = root_of(top)
             overdue = self.store.holds(root, "overdue")
             unlisted = {key for hold in overdue for key in hold.amounts if is_within(key, top)}
-            stored = self.store.budgets(root, top)
+            stored = stored_budgets(self.store, top)
             while page := dict(islice(stored, _READS_AT_ONCE)):
                 unlisted.difference_update(page)
                 yield from self._in_use(root, page)
@@ -174,16 +200,36 @@ class Books:
         Ancestors keep their totals, and open entries stay.
         """
         self._lapse_overdue(root)
-        clear(self.store, root, budget, resetting(slot, per))
+        clear(self.store, budget, resetting(slot, per))
 
     def forget(self, root: str, budget: str) -> None:
         """Remove a budget and its descendants. Ancestors keep their totals; open entries stay."""
         self._lapse_overdue(root)
-        forget_calls(self.store, root, budget)
-        clear(self.store, root, budget, Clearing(forgets=True))
+        clear(self.store, budget, Clearing(forgets=True))
 
     def _lapse_overdue(self, root: str) -> None:
         self.rewrite([entry.lapsed() for entry in self.store.holds(root, "overdue")])
+
+    def _sums_below(self, root: str, own: Selection, others: Selection) -> Iterator[Row]:
+        """Where one total for each budget says the same, reading it is far quicker than summing."""
+        period = not own.by and own.hour is None and self._period_like(root, own)
+        if not period:
+            return self.store.sums(root, others)
+        totals = self.store.totals(root, others.keys, period)
+        return (Row(key, "", "", "", tally) for key, tally in totals if others.has_budget(key))
+
+    def _period_like(self, root: str, own: Selection) -> str | None:
+        """A period in which one budget's total is the sum of its selected rows, if there is one.
+
+        A budget counts every call of its descendants, so the same then holds for each of them.
+        """
+        for _ in range(3):  # A call may end between the two reads.
+            rows = list(self.store.sums(root, own._replace(by=["day"])))
+            period = _shortest_kept_period([row.day for row in rows])
+            [balance], _overdue = self.store.read(root, [(own.keys.first, period)])
+            if rows and balance.tally == sum_of(row.tally for row in rows):
+                return period
+        return None
 
     def _in_use(
         self, root: str, labels: dict[str, Label | None]
@@ -208,6 +254,17 @@ def _with_lapse(balance: Balance, budget: str, lapsed: Entry) -> Balance:
         tally=balance.tally.plus(share) if share else balance.tally,
         reserved=balance.reserved - lapsed.amounts.get(budget, 0),
     )
+
+
+def _shortest_kept_period(days: Collection[str]) -> str:
+    """Of those that have all these days. Expiry may have taken a part of any other's totals."""
+    if days:
+        first, last = slot_of(min(days), 0), slot_of(max(days), 0)
+        for per in ("day", "week", "month"):
+            period = first.period(per)
+            if period == last.period(per) and (keep_until(period) or 0) > periods.wall_clock():
+                return period
+    return ALL_TIME
 
 
 def _midnight_of(day: str) -> float:

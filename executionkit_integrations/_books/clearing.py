@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterator
 from datetime import date, timedelta
-from itertools import chain, islice
+from itertools import islice
 
+from .._values.names import root_of
 from .._values.periods import KINDS, Per, Slot, days_of, slot_of
 from ..stores._contract import Store
-from ..stores._types import Clearing
+from ..stores._types import Clearing, Label, subtree
 
 _PAGE_SECONDS = 0.1
 _SMALLEST_PAGE, _LARGEST_PAGE = 8, 200  # In budgets.
@@ -39,32 +40,31 @@ def resetting(slot: Slot, per: Per | None) -> Clearing:
     )
 
 
-def clear(store: Store, root: str, top: str, clearing: Clearing) -> None:
-    """Clear `top` and its descendants, a page at a time."""
-    descendants = (key for key, _ in store.budgets(root, top) if key != top)
-    for page in _pages(chain([top], descendants)):
+def stored_budgets(store: Store, top: str) -> Iterator[tuple[str, Label | None]]:
+    for keys in subtree(top):
+        yield from store.budgets(root_of(top), keys)
+
+
+def clear(store: Store, top: str, clearing: Clearing) -> None:
+    """Clear `top` and its descendants, in pages that are sized by how long the last one took."""
+    root, size = root_of(top), _SMALLEST_PAGE
+    if clearing.forgets:
+        for keys in subtree(top):
+            while store.forget_calls(root, keys):
+                time.sleep(_PAUSE_SECONDS)
+    descendants = (key for key, _ in stored_budgets(store, top) if key != top)
+    page = [top, *islice(descendants, size)]
+    while True:
+        began = time.monotonic()
         store.clear(root, page, clearing)
-
-
-def forget_calls(store: Store, root: str, top: str) -> None:
-    while store.forget_calls(root, top):
+        size = size * 2 if time.monotonic() - began < _PAGE_SECONDS else size // 2
+        size = min(max(size, _SMALLEST_PAGE), _LARGEST_PAGE)
+        page = list(islice(descendants, size))
+        if not page:
+            return
         time.sleep(_PAUSE_SECONDS)
 
 
 def _days_in(slot: Slot, per: Per) -> list[str]:
     first, last = map(date.fromisoformat, days_of(slot, per))
     return [(first + timedelta(days=n)).isoformat() for n in range((last - first).days + 1)]
-
-
-def _pages(keys: Iterator[str]) -> Iterator[list[str]]:
-    """Each page's size follows from how long the caller took over the page before."""
-    size = _SMALLEST_PAGE
-    page = list(islice(keys, size))
-    while page:
-        began = time.monotonic()
-        yield page
-        size = size * 2 if time.monotonic() - began < _PAGE_SECONDS else size // 2
-        size = min(max(size, _SMALLEST_PAGE), _LARGEST_PAGE)
-        page = list(islice(keys, size))
-        if page:
-            time.sleep(_PAUSE_SECONDS)

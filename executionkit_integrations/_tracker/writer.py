@@ -20,6 +20,7 @@ _SWEEP_SECONDS = 0.05  # Between two removals of what has expired.
 _MOST_SWEPT_TREES = 10_000
 
 Result = Outcome | StoreUnavailableError
+Failures = dict[str, StoreUnavailableError]  # By root.
 
 
 @dataclass(eq=False, slots=True)
@@ -135,15 +136,16 @@ class Writer:
                 batch.append(job)
         return batch, behind
 
-    def _write(self, batch: Sequence[Job]) -> dict[str, StoreUnavailableError]:
-        """Returns the failures, by root."""
+    def _write(self, batch: Sequence[Job]) -> Failures:
         results: Sequence[Result]
         try:
             results = self._books.write_all([job.write for job in batch if job.write])
         except StoreUnavailableError as error:
             results = [error] * len(batch)
         except Exception as error:
-            return self._write_apart(batch, error)
+            return (
+                self._write_one_by_one(batch) if len(batch) > 1 else self._give_up(batch[0], error)
+            )
         failures = {}
         for job, result in zip(batch, results, strict=True):
             if isinstance(result, StoreUnavailableError):
@@ -157,21 +159,20 @@ class Writer:
                 job.answer(failures[job.root])
         return failures
 
-    def _write_apart(
-        self, batch: Sequence[Job], error: Exception
-    ) -> dict[str, StoreUnavailableError]:
-        """Give up a write that no retry can store, as it would block its tree. Send the others."""
-        if len(batch) > 1:
-            middle = len(batch) // 2
-            failures = self._write(batch[:middle])
-            for job in batch[middle:]:
-                if job.root in failures:
-                    job.answer(failures[job.root])
-            rest = [job for job in batch[middle:] if job.root not in failures]
-            return failures | (self._write(rest) if rest else {})
+    def _write_one_by_one(self, batch: Sequence[Job]) -> Failures:
+        failures: Failures = {}
+        for job in batch:
+            if job.root in failures:
+                job.answer(failures[job.root])
+            else:
+                failures |= self._write([job])
+        return failures
+
+    def _give_up(self, job: Job, error: Exception) -> Failures:
+        """No retry can store this write, which would block its tree."""
         logger.error("A cost could not be stored.", exc_info=error)
-        self.owed.pop(batch[0], None)
-        batch[0].answer(StoreUnavailableError(f"The store did not take a call's figures: {error}"))
+        self.owed.pop(job, None)
+        job.answer(StoreUnavailableError(f"The store did not take a call's figures: {error}"))
         return {}
 
     def _land(self, job: Job, outcome: Outcome) -> None:

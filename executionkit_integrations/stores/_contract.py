@@ -4,10 +4,23 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, Protocol
 
 from .._values.errors import StoreUnavailableError
-from ._types import Account, Balance, Clearing, Entry, Grouping, Label, Outcome, Ranking, Row, Write
+from .._values.usage import Tally
+from ._types import (
+    Account,
+    Balance,
+    Clearing,
+    Entry,
+    Keys,
+    Label,
+    Outcome,
+    Ranking,
+    Row,
+    Selection,
+    Write,
+)
 
 # "create" makes the file or the tables on first use. "write" and "read" fail if they are absent,
-# and under "read" the store leaves no trace and refuses every method that writes.
+# and "read" is for a caller that will not write, and must leave no trace.
 Access = Literal["create", "write", "read"]
 
 
@@ -51,7 +64,7 @@ class Store(Protocol):
            counters, and adds its own. A new step past the day's limit gets the row OTHER_STEPS.
         5. A share that `clear` has erased is not taken off again, so no counter goes below 0.
            A revision above SETTLED does not bring it back, though a lapsed call's settle does.
-        6. The labels are stored. The balances are from before an OPEN entry, and after any other.
+        6. The balances are from before an OPEN entry, and after any other. Labels are stored.
 
         An id is known until its entry's `keep_until`. A store with no journal need keep the
         shares only of provisional entries, and ignores a higher revision of any other.
@@ -69,8 +82,8 @@ class Store(Protocol):
     def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
         """Clear a page of budgets. Forgetting the root also removes the tree's sets of steps."""
 
-    def forget_calls(self, root: str, top: str) -> bool:
-        """Take some of a subtree's calls out of every journal. Returns whether more are left."""
+    def forget_calls(self, root: str, keys: Keys) -> bool:
+        """Take some of these budgets' calls out of every journal. Returns whether more are left."""
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
         """Remove a few hundred things whose time has passed, both by `now` and by its own clock.
@@ -94,33 +107,19 @@ class Store(Protocol):
         once, and not when the result is first read.
         """
 
-    def sums(
-        self,
-        root: str,
-        budget: str,
-        first_day: str,
-        last_day: str,
-        *,
-        hour: int | None,
-        by: Collection[Grouping],
-        depth: int | None,
-    ) -> Iterator[Row]:
-        """Stored rows of these days, inclusive, summed in the store by budget and by `by`.
+    def sums(self, root: str, selection: Selection) -> Iterator[Row]:
+        """Summed in the store, in any order. A group may come in parts, and may be all zeros."""
 
-        They come in any order. A group may come in several parts, and may be all zeros.
+    def totals(self, root: str, keys: Keys, period: str) -> Iterator[tuple[str, Tally]]:
+        """Each budget's total, in any order. It may be all zeros."""
 
-        Args:
-            hour: Only the rows of this hour, or None for all.
-            depth: How many levels of descendants to give too. 0 is none, and None is all.
-        """
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Iterator[Ranking]:
+        """One for each page of descendants, with at least its `count` dearest. Ties go by key."""
 
-    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
-        """The `count` dearest children, worked out in the store from the period's totals."""
+    def budgets(self, root: str, keys: Keys) -> Iterator[tuple[str, Label | None]]:
+        """The key and label of each budget of which anything is stored, in the order of the keys.
 
-    def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
-        """The key and label of `top` and each descendant of which anything is stored, once each.
-
-        They come in the order of their keys. The caller may clear them as it goes.
+        The caller may clear them as it goes.
         """
 
     def roots(self) -> list[str]:

@@ -8,10 +8,6 @@ def unavailable(identity: str, cause: str) -> StoreUnavailableError:
     return StoreUnavailableError(f"The store {identity} cannot be used: {cause.rstrip('.')}.")
 
 
-def read_only(identity: str) -> StoreUnavailableError:
-    return StoreUnavailableError(f"The store {identity} was opened only for reading.")
-
-
 def no_answer(seconds: float) -> str:
     """A cause for `unavailable`."""
     return f"it did not answer in {seconds:g} s. Check it, or raise store_timeout"

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._values.periods import ALL_TIME, Slot, slot_of
 from .._values.usage import CallUsage, Reply, Tally
-from ._types import OPEN, Charge, Details, Entry, Label
+from ._types import OPEN, Balance, Charge, Details, Entry, Label
 
 FORMAT_VERSION = 2
 DROPS_AT_ONCE = 500  # Of expired things, so that no call waits for a whole day's.
@@ -38,6 +38,17 @@ def join(numbers: Sequence[int]) -> Tally:
     """The reverse of `split`."""
     cost_high, cost_low, estimated_high, estimated_low, *counts = numbers
     return Tally(cost_high * LIMB + cost_low, estimated_high * LIMB + estimated_low, *counts)
+
+
+def balance_from(numbers: Sequence[Any]) -> Balance:
+    """From a tally's numbers, and three amounts' limbs. No override is None, or below 0."""
+    *tally, reserved_high, reserved_low, credits_high, credits_low, cap_high, cap_low = numbers
+    return Balance(
+        tally=join(tally),
+        reserved=reserved_high * LIMB + reserved_low,
+        override=None if cap_high is None or cap_high < 0 else cap_high * LIMB + cap_low,
+        credits=credits_high * LIMB + credits_low,
+    )
 
 
 def keep_until(period: str) -> int | None:

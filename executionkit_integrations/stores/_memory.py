@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from .._values import periods
-from .._values.names import is_within, parent_of, root_of
+from .._values.names import parent_of, root_of
 from .._values.usage import Tally, sum_of
 from ._format import MAX_STEPS_PER_DAY, OTHER_STEPS, keep_until, periods_of
 from ._types import (
@@ -19,17 +19,15 @@ from ._types import (
     SETTLED,
     Account,
     Balance,
-    Charge,
     Clearing,
-    Credit,
     Entry,
-    Grouping,
-    Label,
+    Keys,
     Outcome,
     Ranking,
     Row,
+    Selection,
     Write,
-    is_near,
+    below,
 )
 
 JOURNAL_LENGTH = 1000
@@ -56,11 +54,6 @@ class _Counter:
     credits: int = 0
 
 
-class _Mark(NamedTuple):
-    keep_until: int | None
-    token: str
-
-
 class _Stored(NamedTuple):
     """An entry that is no longer open, and where it was counted."""
 
@@ -77,7 +70,7 @@ class _Budget:
     def __init__(self) -> None:
         self.totals: dict[str, _Counter] = {}  # By period.
         self.rows: dict[_RowName, _Counter] = {}
-        self.marks: dict[tuple[str, str], _Mark] = {}  # By period and name.
+        self.marks: dict[tuple[str, str], str] = {}  # Tokens, by period and name.
         self.receipts: dict[str, None] = {}
         self.journal: dict[str, _Stored] = OrderedDict()  # By id.
 
@@ -115,7 +108,7 @@ class _Draft:
 
 
 class MemoryStore:
-    """Keeps the `Store` contract for one tree of budgets.
+    """Keeps the `Store` contract for one tree of budgets, but no labels, which nothing here shows.
 
     Two things can break into a change at any line: a KeyboardInterrupt, and the garbage collector,
     which can close a stream and so settle. It therefore works on a draft, and starts again if
@@ -129,7 +122,6 @@ class MemoryStore:
         self._lock = threading.RLock()
         self._drafts: set[_Draft] = set()  # Those that no other change has overtaken.
         self._budgets: dict[str, _Budget] = {}
-        self._labels: dict[str, Label] = {}
         self._overrides: dict[str, int] = {}
         self._steps: dict[str, dict[str, int]] = {}  # By day, each step's `keep_until`.
         self._open: dict[str, Entry] = {}
@@ -160,20 +152,18 @@ class MemoryStore:
 
     def mark(self, root: str, account: Account, name: str, token: str) -> bool:
         budget, period = account
-        mark = _Mark(keep_until(period), token)
-        return self._budget(budget).marks.setdefault((period, name), mark).token == token
+        return self._budget(budget).marks.setdefault((period, name), token) == token
 
     def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
         for key in budgets:
             self._change(self._clear, key, clearing)
 
-    def forget_calls(self, root: str, top: str) -> bool:
+    def forget_calls(self, root: str, keys: Keys) -> bool:
         with self._lock:
-            # Whatever an ancestor's journal has of this subtree is among the latest of its top.
-            forgotten = self._budgets.get(top, _Budget()).journal
-            for entry_id, stored in forgotten.copy().items():
-                for budget in filter(None, map(self._budgets.get, stored.shares)):
-                    budget.journal.pop(entry_id, None)
+            for _, forgotten in self._budgets_in(keys):
+                for entry_id, stored in forgotten.journal.copy().items():
+                    for budget in filter(None, map(self._budgets.get, stored.shares)):
+                        budget.journal.pop(entry_id, None)
         return False
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
@@ -211,42 +201,25 @@ class MemoryStore:
                 wanted[details.time, entry.id] = entry
         return (wanted[place] for place in sorted(wanted))
 
-    def sums(
-        self,
-        root: str,
-        budget: str,
-        first_day: str,
-        last_day: str,
-        *,
-        hour: int | None,
-        by: Collection[Grouping],
-        depth: int | None,
-    ) -> Iterator[Row]:
-        for key in [budget] if depth == 0 else list(self._budgets):
-            stored = self._budgets.get(key)
-            if stored is None or not is_near(key, budget, depth):
+    def sums(self, root: str, selection: Selection) -> Iterator[Row]:
+        for key, budget in self._budgets_in(selection.keys):
+            if not selection.has_budget(key):
                 continue
-            sums: dict[Row, Tally] = {}
-            for (day, row_hour, model, step), counter in stored.rows.copy().items():
-                if first_day <= day <= last_day and hour in (None, row_hour):
-                    group = Row(key, day, model, step, _NOTHING).grouped(by)
-                    sums[group] = sums.get(group, _NOTHING).plus(counter.tally)
-            yield from (group._replace(tally=tally) for group, tally in sums.items())
+            for (day, hour, model, step), row in budget.rows.copy().items():
+                if selection.has_time(day, hour):
+                    yield Row(key, day, model, step, row.tally).grouped(selection.by)
 
-    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
-        below = [
-            (key, stored.totals[period].tally)
-            for key, stored in self._budgets.copy().items()
-            if key.startswith(budget + "/") and any(stored.totals.get(period, _ZERO).tally)
-        ]
-        children = [(key, tally) for key, tally in below if parent_of(key) == budget]
-        children.sort(key=lambda child: (-child[1].cost, child[0]))
+    def totals(self, root: str, keys: Keys, period: str) -> Iterator[tuple[str, Tally]]:
+        return ((key, each.totals.get(period, _ZERO).tally) for key, each in self._budgets_in(keys))
+
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Iterator[Ranking]:
+        spenders = [each for each in self.totals(root, below(budget), period) if any(each[1])]
+        children = [(key, tally) for key, tally in spenders if parent_of(key) == budget]
         total = sum_of(tally for _, tally in children)
-        return Ranking(children[:count], len(children), total, len(children) == len(below))
+        yield Ranking(children, len(children), total, len(children) == len(spenders))
 
-    def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
-        keys = sorted(key for key in list(self._budgets) if is_within(key, top))
-        return ((key, self._labels.get(key)) for key in keys)
+    def budgets(self, root: str, keys: Keys) -> Iterator[tuple[str, None]]:
+        return ((key, None) for key, _ in self._budgets_in(keys))
 
     def roots(self) -> list[str]:
         return list({root_of(key) for key in list(self._budgets)})
@@ -276,12 +249,6 @@ class MemoryStore:
         if entry and entry.revision == OPEN:
             return self._change(self._reserve, entry, write)
         is_done = self._change(self._put, entry) if entry else True
-        for key, label in write.labels.items():
-            self._budget(key)
-            self._labels[key] = label
-        for key, label in write.default_labels.items():
-            self._budget(key)
-            self._labels.setdefault(key, label)
         return Outcome("done" if is_done else "refused", self._balances(write))
 
     def _reserve(self, draft: _Draft, entry: Entry, write: Write) -> Outcome:
@@ -294,7 +261,7 @@ class MemoryStore:
         draft.edits(self._open)[entry.id] = entry
         draft.edits(self._lease_ends)[entry.id] = time.monotonic() + write.lease
         for key, amount in entry.amounts.items():
-            self._add_to_totals(draft, key, entry, reserved=amount)
+            _add(draft, self._budget(key).totals, periods_of(entry.slot), reserved=amount)
         return Outcome("done", balances)
 
     def _put(self, draft: _Draft, entry: Entry) -> bool:
@@ -304,9 +271,14 @@ class MemoryStore:
             return True
         if not (old or was_open or entry.revision == SETTLED):
             return True
-        if entry.credit and not self._add_credit(draft, entry, entry.credit):
-            return False
-        to_release = dict(entry.amounts) if was_open else {}
+        its_periods = periods_of(entry.slot)
+        if credit := entry.credit:
+            budget = self._budget(credit.budget)
+            if credit.receipt in budget.receipts:
+                return False
+            if credit.receipt:
+                draft.edits(budget.receipts)[credit.receipt] = None
+            _add(draft, budget.totals, its_periods, credits=credit.amount)
         draft.remove(self._open, entry.id)
         draft.remove(self._lease_ends, entry.id)
         shares = entry.tallies
@@ -315,12 +287,16 @@ class MemoryStore:
             if entry.revision > SETTLED:
                 shares = {key: tally for key, tally in shares.items() if key in counted}
         stored = _Stored(entry, next(_serial), self._row_for(draft, entry, shares), shares)
+        its_row = {stored.row: entry.charge.rows_until} if entry.charge else {}
+        to_release = dict(entry.amounts) if was_open else {}
         for key, tally in shares.items():
-            self._add_to_totals(draft, key, entry, tally, stored.position, -to_release.pop(key, 0))
+            budget = self._budget(key)
+            _add(draft, budget.totals, its_periods, tally, stored.position, -to_release.pop(key, 0))
+            _add(draft, budget.rows, its_row, tally, stored.position)
+            if entry.revision <= SETTLED or entry.id in budget.journal:
+                draft.append(budget.journal, entry.id, stored, JOURNAL_LENGTH)
         for key, amount in to_release.items():
-            self._add_to_totals(draft, key, entry, reserved=-amount)
-        if entry.charge:
-            self._add_to_rows(draft, stored, entry.charge)
+            _add(draft, self._budget(key).totals, its_periods, reserved=-amount)
         draft.append(self._recent, entry.id, stored, _RECENT_ENTRIES)
         if entry.is_provisional:
             draft.append(self._provisional, entry.id, stored, _PROVISIONAL_ENTRIES)
@@ -334,6 +310,10 @@ class MemoryStore:
     def _budget(self, key: str) -> _Budget:
         return self._budgets.get(key) or self._budgets.setdefault(key, _Budget())
 
+    def _budgets_in(self, keys: Keys) -> list[tuple[str, _Budget]]:
+        found = [keys.first] if keys.first == keys.last else filter(keys.has, list(self._budgets))
+        return [(key, budget) for key in sorted(found) if (budget := self._budgets.get(key))]
+
     def _balances(self, write: Write) -> list[Balance]:
         return [self._balance(limit.budget, limit.period) for limit in write.limits]
 
@@ -344,48 +324,6 @@ class MemoryStore:
 
     def _has_overdue(self) -> bool:
         return min(self._lease_ends.values(), default=math.inf) <= time.monotonic()
-
-    def _add_credit(self, draft: _Draft, entry: Entry, credit: Credit) -> bool:
-        receipts = self._budget(credit.budget).receipts
-        if credit.receipt in receipts:
-            return False
-        if credit.receipt:
-            draft.edits(receipts)[credit.receipt] = None
-        self._add_to_totals(draft, credit.budget, entry, credits=credit.amount)
-        return True
-
-    def _add_to_totals(
-        self,
-        draft: _Draft,
-        key: str,
-        entry: Entry,
-        tally: Tally | None = None,
-        position: float = math.inf,
-        reserved: int = 0,
-        credits: int = 0,
-    ) -> None:
-        totals = self._budget(key).totals
-        edits = draft.edits(totals)
-        for period, until in periods_of(entry.slot).items():
-            old = edits.get(period) or totals.get(period, _ZERO)
-            edits[period] = _Counter(
-                until,
-                old.tally.plus(tally) if tally else old.tally,
-                min(old.born, position),
-                old.reserved + reserved,
-                old.credits + credits,
-            )
-
-    def _add_to_rows(self, draft: _Draft, stored: _Stored, charge: Charge) -> None:
-        entry, position, row, shares = stored
-        for key, tally in shares.items():
-            budget = self._budget(key)
-            edits = draft.edits(budget.rows)
-            old = edits.get(row) or budget.rows.get(row, _ZERO)
-            until = max(old.keep_until or 0, charge.rows_until)
-            edits[row] = _Counter(until, old.tally.plus(tally), min(old.born, position))
-            if entry.revision <= SETTLED or entry.id in budget.journal:
-                draft.append(budget.journal, entry.id, stored, JOURNAL_LENGTH)
 
     def _take_off(self, draft: _Draft, old: _Stored) -> list[str]:
         """Returns the budgets in which it still counted."""
@@ -438,7 +376,6 @@ class MemoryStore:
         if clearing.forgets:
             draft.clear(budget.receipts)
             draft.clear(budget.journal)
-            draft.remove(self._labels, key)
             draft.remove(self._overrides, key)
             if not any(total.reserved for total in list(totals.values())):
                 draft.remove(self._budgets, key)
@@ -450,16 +387,35 @@ class MemoryStore:
             if max(steps.values(), default=math.inf) <= now:
                 draft.remove(self._steps, day)
         for budget in filter(None, map(self._budgets.get, keys)):
-            for period in _expired(budget.totals, now):
-                if not budget.totals.get(period, _ZERO).reserved:
-                    draft.remove(budget.totals, period)
-            for row in _expired(budget.rows, now):
-                draft.remove(budget.rows, row)
-            for mark in _expired(budget.marks, now):
-                draft.remove(budget.marks, mark)
+            _remove_expired(draft, budget.totals, now)
+            _remove_expired(draft, budget.rows, now)
+            for period, name in list(budget.marks):
+                if (keep_until(period) or math.inf) <= now:
+                    draft.remove(budget.marks, (period, name))
             for entry_id, stored in list(budget.journal.items()):
                 if stored.entry.keep_until <= now:
                     draft.remove(budget.journal, entry_id)
+
+
+def _add(
+    draft: _Draft,
+    table: dict[K, _Counter],
+    names: Mapping[K, int | None],  # Each with its `keep_until`.
+    tally: Tally | None = None,
+    position: float = math.inf,
+    reserved: int = 0,
+    credits: int = 0,
+) -> None:
+    edits = draft.edits(table)
+    for name, until in names.items():
+        old = edits.get(name) or table.get(name, _ZERO)
+        edits[name] = _Counter(
+            until and max(until, old.keep_until or 0),
+            old.tally.plus(tally) if tally else old.tally,
+            min(old.born, position),
+            old.reserved + reserved,
+            old.credits + credits,
+        )
 
 
 def _subtract(
@@ -473,5 +429,7 @@ def _subtract(
             edits[name] = replace(old, tally=old.tally.minus(tally))
 
 
-def _expired(table: dict[K, _Counter] | dict[K, _Mark], now: int) -> list[K]:
-    return [key for key, kept in table.copy().items() if (kept.keep_until or math.inf) <= now]
+def _remove_expired(draft: _Draft, table: dict[K, _Counter], now: int) -> None:
+    for name, counter in table.copy().items():
+        if (counter.keep_until or math.inf) <= now and not counter.reserved:
+            draft.remove(table, name)

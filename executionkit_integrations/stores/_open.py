@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 
 from .._values.errors import missing_extra
 from ._contract import Access, Store
-from ._sql.store import SqlStore
 from ._threads import on_another_thread, result_within
 
 _POSTGRES_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
@@ -39,7 +38,7 @@ def _open(target: object, timeout: float, access: Access) -> Store:
     if not isinstance(target, str):
         if not _is_a_redis_client(target):
             raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
-        return _redis_store(target, timeout, access)
+        return _redis_store(target, timeout)
     match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
     if not match:
         raise ValueError(f"store must be a URL, not a bare path or host. {_FORMS}")
@@ -51,15 +50,15 @@ def _open(target: object, timeout: float, access: Access) -> Store:
     if scheme in _POSTGRES_SCHEMES:
         return _postgres_store(f"postgresql://{location}", timeout, access)
     if scheme in ("redis", "rediss"):
-        return _redis_store(target, timeout, access)
+        return _redis_store(target, timeout)
     raise ValueError(f"store has the unknown scheme {scheme!r}. {_FORMS}")
 
 
 @lru_cache(maxsize=16)
 def _sqlite_store(path: str, timeout: float, access: Access) -> Store:
-    from ._sql.sqlite.database import SQLiteDatabase
+    from ._sql.sqlite.store import SQLiteStore
 
-    return SqlStore(SQLiteDatabase(path, timeout, access), timeout, access)
+    return SQLiteStore(path, timeout, access)
 
 
 @lru_cache(maxsize=16)
@@ -68,19 +67,19 @@ def _postgres_store(url: str, timeout: float, access: Access) -> Store:
         import psycopg  # noqa: F401
     except ImportError as error:
         raise missing_extra("postgres", "psycopg 3") from error
-    from ._sql.postgres.database import PostgresDatabase
+    from ._sql.postgres.store import PostgresStore
 
-    return SqlStore(PostgresDatabase(url, timeout, access), timeout, access)
+    return PostgresStore(url, timeout, access)
 
 
-def _redis_store(source: object, timeout: float, access: Access) -> Store:
+def _redis_store(source: object, timeout: float) -> Store:
     try:
         import redis  # noqa: F401
     except ImportError as error:
         raise missing_extra("redis", "redis-py") from error
     from ._redis.store import open_redis
 
-    return open_redis(source, timeout, access)
+    return open_redis(source, timeout)
 
 
 def _is_a_redis_client(target: object) -> bool:

@@ -205,10 +205,50 @@ class Clearing:
     forgets: bool = False
 
 
+class Keys(NamedTuple):
+    """A range of budgets' keys, with both its ends."""
+
+    first: str = ""
+    last: str = "\x7f"  # It sorts after every character that a key can have.
+
+    def has(self, key: str) -> bool:
+        return self.first <= key <= self.last
+
+    def after(self, key: str) -> "Keys":
+        """The rest of the range. A space sorts before every character that a key can have."""
+        return Keys(key + " ", self.last)
+
+
+def below(budget: str) -> Keys:
+    return Keys(f"{budget}/", f"{budget}/{Keys().last}")
+
+
+def subtree(top: str) -> tuple[Keys, Keys]:
+    """A budget, and then its descendants. Others' keys lie between the two: "a-b" before "a/b"."""
+    return Keys(top, top), below(top)
+
+
+class Selection(NamedTuple):
+    """Which rows to sum, and by what besides their budget."""
+
+    keys: Keys
+    deepest: int  # The most ancestors that a budget may have.
+    first_day: str
+    last_day: str  # Inclusive.
+    hour: int | None  # None is every hour.
+    by: Collection[Grouping]
+
+    def has_budget(self, key: str) -> bool:
+        return self.keys.has(key) and key.count("/") <= self.deepest
+
+    def has_time(self, day: str, hour: int) -> bool:
+        return self.first_day <= day <= self.last_day and self.hour in (None, hour)
+
+
 class Ranking(NamedTuple):
     """The direct children of a budget whose totals in a period are not all zeros."""
 
-    dearest: list[tuple[str, Tally]]  # By falling cost, and then by key.
+    dearest: list[tuple[str, Tally]]
     children: int  # How many there are in all.
     total: Tally  # Of them all.
     is_flat: bool  # Whether no budget further down has a total in the period.

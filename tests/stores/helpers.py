@@ -4,9 +4,17 @@ import multiprocessing
 import time
 import traceback
 
+import pytest
+
 from executionkit_integrations import StoreUnavailableError
 
 PASSWORD = "s3cret-Word"
+
+
+def on_stores(*kinds, fixture="shared_url", in_matrix=()):
+    """Run a test on only these kinds of store, for what no other kind does in its own way."""
+    slow = [pytest.param(kind, marks=pytest.mark.matrix) for kind in in_matrix]
+    return pytest.mark.parametrize(fixture, [*kinds, *slow], indirect=True)
 
 
 def wait_until(condition, seconds=60):

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from executionkit_integrations import CostTracker, StoreUnavailableError
-from executionkit_integrations.stores._sql.database import Statement
 from tests.postgres_server import ROLE, ROLE_PASSWORD
 from tests.redis_server import free_ports
 from tests.stores.books import NOW, balance, books_at, reserve, rows, settle
@@ -24,6 +23,14 @@ psycopg = pytest.importorskip("psycopg")
 
 OUR_OBJECTS = """SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace
     UNION SELECT proname FROM pg_proc WHERE pronamespace = 'public'::regnamespace ORDER BY 1"""
+
+
+@pytest.fixture
+def postgres_database(shared_postgres):
+    """A new one, with no tables."""
+    name = shared_postgres.create_database()
+    yield name
+    shared_postgres.drop_database(name)
 
 
 @pytest.fixture
@@ -47,7 +54,7 @@ def clerk_url(shared_postgres, postgres_database):
 
 def test_the_three_schemes_are_one_store(postgres_url):
     location = postgres_url.removeprefix("postgresql")
-    for scheme in ("postgresql", "postgres", "postgresql+psycopg"):
+    for scheme in ("postgresql", "POSTGRES", "postgresql+psycopg"):
         CostTracker(store=scheme + location).charge(1)
         assert books_at(scheme + location).store is books_at(postgres_url).store
     assert pickle.loads(pickle.dumps(CostTracker(store=postgres_url))).total_cost == 3
@@ -60,7 +67,9 @@ def test_making_a_tracker_connects_to_nothing(proxy):
     assert len(proxy._sockets) == 1
 
 
-@pytest.mark.parametrize("url_fixture", ["postgres_url", "pgbouncer_url"])
+@pytest.mark.parametrize(
+    "url_fixture", ["postgres_url", pytest.param("pgbouncer_url", marks=pytest.mark.matrix)]
+)
 def test_workers_that_start_at_once_make_the_tables_and_share_a_cap(request, url_fixture):
     url = request.getfixturevalue(url_fixture)
 
@@ -72,6 +81,7 @@ def test_workers_that_start_at_once_make_the_tables_and_share_a_cap(request, url
     assert balance(books_at(url), "a") == (0, 25)
 
 
+@pytest.mark.matrix
 def test_everything_works_through_pgbouncer(pgbouncer_url):
     company = CostTracker(name="acme", store=pgbouncer_url, store_timeout=30)
     ann = company.child("ann", max_cost=50, per="day")
@@ -239,11 +249,11 @@ def test_calls_do_not_wait_for_slow_reports(provider, postgres_url):
     provider.reply = REPLY
     tracker = CostTracker(store=postgres_url, max_cost=1, store_timeout=30)
     tracker.charge(0)
-    database = tracker._budget.client.books.store._database
-    slow = Statement("SELECT pg_advisory_xact_lock_shared(1)", {})
+    store = tracker._budget.client.books.store
+    slow = "SELECT pg_advisory_xact_lock_shared(1)"
     with ThreadPoolExecutor(4) as pool, psycopg.connect(postgres_url) as blocker:
         blocker.execute("SELECT pg_advisory_lock(1)")
-        reports = [pool.submit(database.query, slow, is_listing=True) for _ in range(4)]
+        reports = [pool.submit(store._listed, slow) for _ in range(4)]
         wait_until(
             lambda: blocker.execute("SELECT 1 FROM pg_locks WHERE NOT granted").rowcount == 2
         )
@@ -253,21 +263,20 @@ def test_calls_do_not_wait_for_slow_reports(provider, postgres_url):
 
 
 @pytest.mark.parametrize("teardown", ["TRUNCATE {} RESTART IDENTITY", "DROP TABLE {}"])
-@pytest.mark.parametrize("reads_first", [False, True])
-def test_tables_that_are_emptied_or_dropped_are_a_fresh_store(
-    postgres_url, run_sql, teardown, reads_first
-):
+def test_tables_that_are_emptied_or_dropped_are_a_fresh_store(postgres_url, run_sql, teardown):
     tracker = CostTracker(store=postgres_url)
     tracker.charge(5)
     tracker.status()
     tables = run_sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
-    run_sql(teardown.format(", ".join(name for (name,) in tables)))
-    if reads_first:
-        assert (tracker.total_cost, list(tracker.calls())) == (0, [])
-    tracker.charge(1)
-    assert [call.cost for call in tracker.calls()] == [tracker.total_cost] == [1]
+    for reads_first in (False, True):
+        run_sql(teardown.format(", ".join(name for (name,) in tables)))
+        if reads_first:
+            assert (tracker.total_cost, list(tracker.calls())) == (0, [])
+        tracker.charge(1)
+        assert [call.cost for call in tracker.calls()] == [tracker.total_cost] == [1]
 
 
+@pytest.mark.matrix
 def test_under_gevent_a_wait_for_the_server_lets_other_greenlets_run(postgres_url, pytestconfig):
     command = [sys.executable, "-m", "tests.stores.green_postgres", postgres_url]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)

@@ -339,7 +339,7 @@ def test_old_days_and_processes_that_are_long_gone_leave_nothing(shared_redis, r
 
 
 def test_listings_do_not_depend_on_where_pages_end(redis_url, monkeypatch):
-    listings = "executionkit_integrations.stores._redis.listings"
+    listings = "executionkit_integrations.stores._redis.store"
     monkeypatch.setattr(f"{listings}._ROWS_AT_ONCE", 4)
     monkeypatch.setattr(f"{listings}._FIELDS_AT_ONCE", 2)
     random, roots = Random(1), [CostTracker(name="a", store=each) for each in (redis_url, None)]

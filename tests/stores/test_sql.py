@@ -7,10 +7,11 @@ from threading import Event
 import pytest
 
 from executionkit_integrations import CostTracker
+from executionkit_integrations._values.periods import calendar_for
 from executionkit_integrations._values.usage import Tally
 from executionkit_integrations.stores._sql import store as sql_store
-from executionkit_integrations.stores._types import Label, Limit, Write
-from tests.stores.books import NOW, balance, books_at, entry_for, rows, settle, slot_at
+from executionkit_integrations.stores._types import Limit, Write
+from tests.stores.books import DAY, NOW, balance, books_at, entry_for, rows, settle, slot_at
 from tests.stores.helpers import wait_until
 
 
@@ -54,18 +55,52 @@ def test_writes_that_wait_go_together_and_a_bad_one_fails_no_other(url, monkeypa
     assert caplog.text.count("A cost could not be stored") == 1
 
 
+def run_sql(books, *statements):
+    tables = {name: books.store._sql.table(name) for name in ("spending", "entries")}
+    books.store._change(
+        "a", *[(each.format(**tables), {}) for each in statements], ("SELECT 1", {})
+    )
+
+
+def numbers_to(last):
+    return f"""WITH RECURSIVE numbers (n) AS (
+        SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {last})"""
+
+
+def test_a_settle_that_is_sent_again_after_100_000_other_calls_counts_once(books):
+    today = calendar_for("UTC").now()
+    assert settle(books, "the call", "a", 7, slot=today, keep_days=1) == 7
+    # The other calls' entries are made in one statement.
+    run_sql(
+        books,
+        f"""{numbers_to(100_000)} INSERT INTO {{entries}} (id, revision, keep_until)
+        SELECT 'other ' || n, 2, {today.hour + DAY} FROM numbers""",
+    )
+    settle(books, "the latest", "b", 1, slot=today)
+    assert not books.store.drop_expired(["a"], today.hour)
+    assert settle(books, "the call", "a", 7, slot=today, keep_days=1) == 7
+
+
 def test_a_sum_of_many_large_rows_is_exact_and_can_be_reset(books):
     count, cost = 9300, 10**15 - 1  # Together they pass 2**63.
+    whole = count * cost
     settle(books, "earlier", "a", 5, slot=slot_at("2025-03-11T09:00"))
-    books.rewrite([entry_for(str(n), "a", Tally(cost), model=str(n)) for n in range(count)])
-    assert [row.tally.cost for row in rows(books, "a", by=())] == [count * cost + 5]
+    settle(books, "all of them", "a", Tally(whole))
+    # Its one row is dealt out into many, as that is far quicker than writing each.
+    run_sql(
+        books,
+        f"DELETE FROM {{spending}} WHERE day = '{NOW.day}'",
+        f"""{numbers_to(count)} INSERT INTO {{spending}}
+        SELECT 'a', '{NOW.day}', 0, 'm' || n, 's', 0, 0, {cost}{", 0" * 12} FROM numbers""",
+    )
+    assert [row.tally.cost for row in rows(books, "a", by=())] == [whole + 5]
     books.reset("a", "a", NOW, "day")
     assert balance(books, "a") == (5, 0)
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_listings_do_not_depend_on_where_pages_end(books, monkeypatch, size):
-    for name in ("_FIRST_PAGE", "_LARGEST_PAGE", "_RANKED_AT_ONCE", "_ENTRIES_AT_ONCE"):
+    for name in ("_FIRST_PAGE", "_LARGEST_PAGE", "_ENTRIES_AT_ONCE"):
         monkeypatch.setattr(sql_store, name, size)
     spenders = ["a/B", "a/a", "a/a-b", "a/a/x", "a/a0", "a/~", "a-b/c", "a.c", "a0", "A/z"]
     for budget in spenders:
@@ -74,14 +109,10 @@ def test_listings_do_not_depend_on_where_pages_end(books, monkeypatch, size):
         books.override_cap(budget.partition("/")[0], budget, 1)
 
     below_a = ["a", "a/%20", "a/B", "a/a", "a/a-b", "a/a/x", "a/a/y", "a/a0", "a/~", "a/~~"]
-    assert [key for key, _ in books.store.budgets("a", "a")] == below_a
+    assert [key for key, _ in books.budgets("a")] == below_a
     assert sorted(books.store.roots()) == ["A", "a", "a-b", "a.c", "a0", "b"]
     costs = {row.budget: row.tally.cost for row in rows(books, "a", by=(), depth=1)}
     assert costs == {"a": 6, "a/B": 1, "a/a": 2, "a/a-b": 1, "a/a0": 1, "a/~": 1}
-    labels = dict.fromkeys(
-        spenders[:5], Label(None, None, "UTC")
-    )  # SQLite ends its pages at these.
-    books.write(Write("a", None, labels=labels))
     ranking = books.ranking("a", "all", 2)
     assert (ranking.total.cost, ranking.is_flat) == (6, False)
     assert ([key for key, _ in ranking.dearest], ranking.children) == (["a/a", "a/B"], 5)
@@ -111,18 +142,3 @@ def test_the_longest_names_are_kept_whole_and_apart(url):
     assert sorted(row["cost"] for row in ann.report(by="step").to_dicts()) == [1, 2]
     ann.forget()
     assert (ann.total_cost, bob.total_cost) == (0, 4)
-
-
-@pytest.mark.parametrize(
-    ("first", "last", "costs"),
-    [
-        ("2099-01-01", "2099-12-31", [7, 3, 4]),
-        ("2099-03-01", "2099-03-31", [6, 2, 4]),
-        ("2099-03-02", "2099-03-31", [4, 4]),
-        ("2099-02-01", "2099-03-01", [3, 3]),
-    ],
-)
-def test_totals_stand_in_for_sums_only_where_they_cover_the_same_calls(books, first, last, costs):
-    for day, budget, cost in [("02-28", "a/b", 1), ("03-01", "a/b", 2), ("03-12", "a/c", 4)]:
-        settle(books, day, budget, cost, slot=slot_at(f"2099-{day}T09:00"))
-    assert [row.tally.cost for row in rows(books, "a", first, last, by=(), depth=1)] == costs

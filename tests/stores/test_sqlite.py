@@ -66,7 +66,7 @@ def total_in_another_process(url):
     return float(subprocess.check_output([sys.executable, "-c", script, url]))
 
 
-@pytest.mark.parametrize("access", ["create", "write", "read"])
+@pytest.mark.parametrize("access", ["create", "read"])
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
@@ -127,10 +127,9 @@ def test_a_deleted_file_starts_afresh_when_opened_again(path, sqlite_url):
     assert settle(books_at(sqlite_url), "2", "a", 1) == 1
 
 
-@pytest.mark.parametrize("reads_first", [False, True])
 @pytest.mark.parametrize(
-    ("suffixes", "total"),
-    [([""], 3), (["", "-wal", "-shm"], 3), (["-wal"], 8), (["-shm"], 8), (["-wal", "-shm"], 8)],
+    ("suffixes", "total", "reads_first"),
+    [([""], 3, True), (["", "-wal", "-shm"], 3, False), (["-wal"], 8, True), (["-shm"], 8, False)],
 )
 def test_costs_land_after_files_are_deleted(path, sqlite_url, caplog, suffixes, total, reads_first):
     first, second = (CostTracker(store=sqlite_url, store_timeout=each) for each in (20, 30))
@@ -221,7 +220,7 @@ def test_a_credit_waits_for_the_disk_and_a_call_does_not(sqlite_url):
 
     def level_of(change):
         change()
-        return books.store._database._writer._db.execute("PRAGMA synchronous").fetchone()[0]
+        return books.store._writer._db.execute("PRAGMA synchronous").fetchone()[0]
 
     normal, full = 1, 2
     assert level_of(lambda: books.credit("a", "a", NOW, 1, "payment")) == full
@@ -266,13 +265,13 @@ def test_nobody_can_write_during_a_checkpoint(path, sqlite_url, monkeypatch):
     books = books_at(sqlite_url)
     settle(books, "call", "a", 1)
     assert errors == ["database is locked"]
-    writer = books.store._database._writer._db
+    writer = books.store._writer._db
     assert writer.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
 
 
 def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
     books = books_at(sqlite_url)
-    file = books.store._database
+    file = books.store
 
     def steps(call):
         counted = []

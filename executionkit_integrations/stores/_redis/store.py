@@ -5,15 +5,28 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from ..._values.periods import ALL_TIME
-from .._contract import Access
-from .._errors import no_journal, read_only
-from .._format import keep_until
-from .._types import Account, Balance, Clearing, Entry, Grouping, Label, Ranking, Row, Write
-from . import listings
+from ..._values.usage import Tally
+from .._errors import no_journal
+from .._format import decode_label, keep_until
+from .._requests import fields, limbs
+from .._types import (
+    Account,
+    Balance,
+    Clearing,
+    Entry,
+    Keys,
+    Label,
+    Ranking,
+    Row,
+    Selection,
+    Write,
+    below,
+)
 from .address import Client, checked_client
-from .encoding import fields, limbs, read_balances, read_open_entry, word
+from .encoding import read_balances, read_open_entry, read_tallies, word
 from .link import Link, UrlLink
 from .scripts import (
     BUDGET_NAMES,
@@ -23,19 +36,25 @@ from .scripts import (
     READ,
     REVISABLE_NAMES,
     SETTINGS,
+    SUMS,
     WRITE_NAMES,
     Job,
     Script,
     key_of,
     period_names,
+    row_names,
 )
 from .sender import Result, Sender
 
+# Redis runs one script at a time, so listings are read in short pages.
+_ROWS_AT_ONCE = 10_000
+_FIELDS_AT_ONCE = 2_000  # Of one hash. Lua can pass only a few thousand arguments at once.
 
-def open_redis(source: object, timeout: float, access: Access) -> "RedisStore":
+
+def open_redis(source: object, timeout: float) -> "RedisStore":
     """`source` is a URL or a redis-py client."""
     checked = source if isinstance(source, str) else checked_client(source)
-    return _first_equal(RedisStore(checked, timeout, access))
+    return _first_equal(RedisStore(checked, timeout))
 
 
 @lru_cache(maxsize=16)
@@ -47,14 +66,13 @@ def _first_equal(store: "RedisStore") -> "RedisStore":
 class RedisStore:
     """Keeps the counters, and of the entries only those that are open or may be revised."""
 
-    def __init__(self, source: str | Client, timeout: float, access: Access) -> None:
+    def __init__(self, source: str | Client, timeout: float) -> None:
         self._url = source if isinstance(source, str) else None
         self._link = UrlLink(source, timeout) if isinstance(source, str) else Link(source)
-        self._is_read_only = access == "read"
         self._senders: dict[int, Sender] = {}  # By process.
         self.identity = self._link.identity
         # Services often make a client for each request, on one pool.
-        self._settings = (getattr(source, "connection_pool", source), timeout, access)
+        self._settings = (getattr(source, "connection_pool", source), timeout)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RedisStore) and self._settings == other._settings
@@ -72,38 +90,33 @@ class RedisStore:
         return self._url
 
     def write(self, writes: Sequence[Write]) -> list[Result]:
-        self._check_writable()
         process = os.getpid()
         sender = self._senders.get(process) or self._senders.setdefault(process, Sender(self._link))
         return sender.write(writes)
 
     def renew(self, root: str, entry_ids: Sequence[str], lease: float) -> None:
-        lease_ms = int(lease * 1000)
-        self._change(SETTINGS, root, [], action="renew", ids=list(entry_ids), lease_ms=lease_ms)
+        self._run(SETTINGS, root, [], action="renew", ids=entry_ids, lease=lease)
 
     def override(self, root: str, budget: str, cap: int | None) -> None:
-        self._change(SETTINGS, root, [], action="override", budget=budget, cap=limbs(cap))
+        self._run(SETTINGS, root, BUDGET_NAMES, action="override", budget=budget, cap=limbs(cap))
 
     def mark(self, root: str, account: Account, name: str, token: str) -> bool:
         budget, period = account
-        mark = {"name": word(name), "token": word(token), "keep_until": keep_until(period)}
-        names = period_names([period])
-        return self._change(
-            SETTINGS, root, names, action="mark", budget=budget, period=period, **mark
-        )
+        mark = {"budget": budget, "period": period, "keep_until": keep_until(period)}
+        mark |= {"name": word(name), "token": word(token)}
+        names = [*BUDGET_NAMES, *period_names([period])]
+        return bool(self._run(SETTINGS, root, names, action="mark", **mark))
 
     def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
         parts = [part for parts in clearing.credits.values() for part in parts]
         periods = period_names([ALL_TIME, *clearing.periods, *clearing.credits, *parts])
-        names = [*periods, *WRITE_NAMES, *REVISABLE_NAMES, *FORMAT_1_NAMES]
-        has_root = root in budgets
-        self._change(CLEAR, root, names, budgets=budgets, has_root=has_root, **asdict(clearing))
+        names = [*periods, *BUDGET_NAMES, *WRITE_NAMES, *REVISABLE_NAMES, *FORMAT_1_NAMES]
+        self._run(CLEAR, root, names, budgets=budgets, has_root=root in budgets, **asdict(clearing))
 
-    def forget_calls(self, root: str, top: str) -> bool:
+    def forget_calls(self, root: str, keys: Keys) -> bool:
         return False
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
-        self._check_writable()
         jobs = [Job(EXPIRE, root, ["expiry", *WRITE_NAMES], {"now": now}) for root in roots]
         replies = zip(jobs, self._link.try_together(jobs), strict=True)
         have_more = [self._link.run(job) if reply is None else reply for job, reply in replies]
@@ -111,36 +124,45 @@ class RedisStore:
 
     def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
         names = period_names({period for _, period in accounts})
-        balances, overdue = self._query(root, "balances", names, accounts=list(accounts))
+        balances, overdue = self._run(READ, root, names, query="balances", accounts=accounts)
         return read_balances(balances), [read_open_entry(root, each) for each in overdue]
 
     def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
-        return [read_open_entry(root, record) for record in self._query(root, which, [])]
+        return [read_open_entry(root, record) for record in self._run(READ, root, [], query=which)]
 
     def journal(
         self, root: str, budget: str, since: float, until: float, run_id: str | None
     ) -> Iterator[Entry]:
         raise no_journal(self.identity)
 
-    def sums(
-        self,
-        root: str,
-        budget: str,
-        first_day: str,
-        last_day: str,
-        *,
-        hour: int | None,
-        by: Collection[Grouping],
-        depth: int | None,
-    ) -> Iterator[Row]:
-        days = (first_day, last_day)
-        return listings.sums(self._link, root, budget, *days, hour=hour, by=by, depth=depth)
+    def sums(self, root: str, selection: Selection) -> Iterator[Row]:
+        keys, deepest, first_day, last_day, hour, by = selection
+        names = map(bytes.decode, self._run(READ, root, ["expiry"], query="dated"))
+        stored_days = (name.removeprefix("rows:") for name in names if name.startswith("rows:"))
+        days = sorted(day for day in stored_days if first_day <= day <= last_day)
+        if not days:
+            return
+        request = {"days": days, "hour": hour, "deepest": deepest, "by": dict.fromkeys(by, True)}
+        count = min(_ROWS_AT_ONCE // len(days) + 1, _FIELDS_AT_ONCE)
+        for groups, packed in self._pages(SUMS, root, row_names(days), keys, count, **request):
+            for group, tally in zip(groups, read_tallies(packed), strict=True):
+                day, budget, model, step = group.split(" ")
+                yield Row(budget, day, unquote(model), unquote(step), tally)
 
-    def ranking(self, root: str, budget: str, period: str, count: int) -> Ranking:
-        return listings.ranking(self._link, root, budget, period, count)
+    def totals(self, root: str, keys: Keys, period: str) -> Iterator[tuple[str, Tally]]:
+        for budgets, packed in self._pages_of(root, f"totals:{period}", keys, query="totals"):
+            yield from zip(budgets, read_tallies(packed), strict=True)
 
-    def budgets(self, root: str, top: str) -> Iterator[tuple[str, Label | None]]:
-        return listings.labels(self._link, root, top)
+    def ranking(self, root: str, budget: str, period: str, count: int) -> Iterator[Ranking]:
+        request = {"query": "ranking", "parent": budget, "most": count}
+        for page in self._pages_of(root, f"totals:{period}", below(budget), **request):
+            budgets, packed, children, total, is_flat = page
+            dearest = list(zip(budgets, read_tallies(packed), strict=True))
+            yield Ranking(dearest, children, read_tallies(total)[0], bool(is_flat))
+
+    def budgets(self, root: str, keys: Keys) -> Iterator[tuple[str, Label | None]]:
+        for budgets, labels in self._pages_of(root, "labels", keys, query="labels"):
+            yield from zip(budgets, map(decode_label, labels.split(b"\n")), strict=False)
 
     def roots(self) -> list[str]:
         keys = self._link.scan(key_of("*", "format"))
@@ -149,15 +171,25 @@ class RedisStore:
     def close(self) -> None:
         self._link.close()
 
-    def _check_writable(self) -> None:
-        if self._is_read_only:
-            raise read_only(self.identity)
+    def _run(self, script: Script, root: str, names: Sequence[str], /, **request: object) -> Any:
+        return self._link.run(Job(script, root, names, fields(**request)))
 
-    def _change(
-        self, script: Script, root: str, names: Sequence[str], /, **request: object
-    ) -> bool:
-        self._check_writable()
-        return bool(self._link.run(Job(script, root, [*BUDGET_NAMES, *names], fields(**request))))
+    def _pages_of(self, root: str, name: str, keys: Keys, **request: object) -> Iterator[list[Any]]:
+        """A query's replies for the budgets' fields in the hash of this name."""
+        return self._pages(
+            READ, root, ["budgets", name], keys, _FIELDS_AT_ONCE, hash=name, **request
+        )
 
-    def _query(self, root: str, query: str, names: Sequence[str], **arguments: object) -> Any:
-        return self._link.run(Job(READ, root, names, {"query": query, **arguments}))
+    def _pages(
+        self, script: Script, root: str, names: list[str], keys: Keys, count: int, **request: object
+    ) -> Iterator[list[Any]]:
+        """A reply has where it stopped if more may follow, some names, and then its own values."""
+        # A row's name is its budget's key, a space and more. "!" follows " ".
+        start, stop = f"[{keys.first}", f"({keys.last}!"
+        while True:
+            reply = self._run(script, root, names, start=start, stop=stop, count=count, **request)
+            last, found, *values = reply
+            yield [found.decode().splitlines(), *values]
+            if last is None:
+                return
+            start = f"({last.decode()}"

@@ -2,12 +2,12 @@
 if not format then return {'ok', 0} end
 local budgets = request.budgets
 
--- Only the server knows which days and periods are stored, so it asks the caller to declare them.
-local is_declared, stored_ids = {}, {totals = {'all'}, credits = {'all'}, rows = {}, steps = {}}
-for _, declared in ipairs(KEYS) do is_declared[declared] = true end
 local dated = dated_names('+inf', -1)
+if not are_declared(dated) then return {'declare', dated} end
+local stored_ids = {totals = {'all'}, credits = {'all'}, rows = {}, steps = {}}
+local is_stored = {['totals:all'] = true}
 for _, name in ipairs(dated) do
-  if not is_declared[key(name)] then return {'declare', dated} end
+  is_stored[name] = true
   local kind, id = string.match(name, '^(%a+):(.*)')
   if stored_ids[kind] then table.insert(stored_ids[kind], id) end
 end
@@ -23,8 +23,8 @@ local function clear_rows(budget, day, periods)
     local tally = periods and call('HGET', rows, row)
     if tally then
       for _, period in ipairs({'H' .. string.match(row, ' (%S+)'), unpack(periods)}) do
-        local totals = key('totals:' .. period)
-        if is_declared[totals] then subtract_tally(totals, budget, tally) end
+        local totals = 'totals:' .. period
+        if is_stored[totals] then subtract_tally(key(totals), budget, tally) end
       end
     end
     call('HDEL', rows, row)
@@ -49,7 +49,7 @@ end
 
 local function clear_period(budget, revisables)
   for day, periods in pairs(request.days) do
-    if is_declared[key('rows:' .. day)] then clear_rows(budget, day, periods) end
+    if is_stored['rows:' .. day] then clear_rows(budget, day, periods) end
     local start = table.concat({budget, day, request.hour}, ' ')
     for _, revisable in ipairs(revisables) do clear_shares(revisable, start) end
   end

@@ -25,6 +25,7 @@ end
 -- Leases follow the server's clock, in milliseconds, so the callers' clocks need not agree.
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local function lease_end(seconds) return now + math.floor(seconds * 1000) end
 
 -- Over maxmemory, Redis refuses a script whose first write adds data, and lets any other finish.
 -- So a script that adds data calls this first, and then makes all its changes or none.
@@ -37,6 +38,16 @@ local function dated_names(time, most)
     names[#names + 1] = string.match(dated, '}:(.*)') -- Format 1 also has a member that is no key.
   end
   return names
+end
+
+-- Only the server knows which days and periods are stored, so it may ask the caller to declare them.
+local function are_declared(names)
+  local is_declared = {}
+  for _, declared in ipairs(KEYS) do is_declared[declared] = true end
+  for _, name in ipairs(names) do
+    if not is_declared[key(name)] then return false end
+  end
+  return true
 end
 
 -- Money is two numbers, high * LIMB + low with 0 <= low < LIMB, as Lua is exact only to 2^53.

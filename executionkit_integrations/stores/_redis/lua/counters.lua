@@ -1,22 +1,22 @@
--- How an entry moves the counters. encoding.py says what an entry holds.
+-- How an entry moves the counters. _requests.py and encoding.py say what an entry holds.
 
 local function keep(dated_key, keep_until)
-  if keep_until then call('ZADD', EXPIRY, 'GT', keep_until, dated_key) end
+  if type(keep_until) == 'number' then call('ZADD', EXPIRY, 'GT', keep_until, dated_key) end
 end
 
-local function add_reserved(entry, sign)
-  for budget, amount in pairs(entry.amounts) do
+local function add_held(entry)
+  for _, part in ipairs(entry.parts) do
     local fields = {}
-    for i, period in ipairs(entry.periods) do fields[i] = budget .. ' ' .. period end
-    add_money(RESERVED, fields, sign * amount[1], sign * amount[2])
+    for i, period in ipairs(entry.periods) do fields[i] = part.budget .. ' ' .. period end
+    if part.held then add_money(RESERVED, fields, unpack(part.held)) end
   end
 end
 
-local function add_credit(entry, credit)
-  call('ZADD', BUDGETS, 0, credit.budget)
+local function add_credit(entry)
+  call('ZADD', BUDGETS, 0, entry.credited)
   for i, period in ipairs(entry.periods) do
-    add_money(key('credits:' .. period), {credit.budget}, unpack(credit.amount))
-    keep(key('credits:' .. period), entry.keep_until[i])
+    add_money(key('credits:' .. period), {entry.credited}, unpack(entry.credit))
+    keep(key('credits:' .. period), entry.periods_until[i])
   end
 end
 
@@ -39,7 +39,7 @@ local function add_shares(entry, budgets, tallies)
   for i, period in ipairs(entry.periods) do
     local totals = key('totals:' .. period)
     if add_tallies(totals, budgets, tallies) then
-      keep(totals, entry.keep_until[i])
+      keep(totals, entry.periods_until[i])
       if period == 'all' then add_members(BUDGETS, budgets) end
     end
   end
@@ -52,7 +52,7 @@ local function add_shares(entry, budgets, tallies)
   end
   local names = {}
   for i, budget in ipairs(budgets) do
-    names[i] = table.concat({budget, entry.row_hour, entry.model, step}, ' ')
+    names[i] = table.concat({budget, entry.hour, entry.model, step}, ' ')
   end
   if add_tallies(rows, names, tallies) then add_members(index, names) end
   local time = entry.rows_until

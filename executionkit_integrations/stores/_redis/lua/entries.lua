@@ -29,7 +29,7 @@ local function text_after(sorted_set, words)
 end
 
 local function share_name(entry, budget)
-  return table.concat({budget, entry.day, entry.hour, entry.id}, ' ')
+  return table.concat({budget, entry.day, entry.slot_hour, entry.id}, ' ')
 end
 
 -- The revision of an entry that may be revised, and the key that has it.
@@ -54,13 +54,12 @@ end
 local function take_off_revisable(entry, revisable)
   local counted = {}
   call('ZREMRANGEBYLEX', revisable, starting_with('! ' .. entry.id))
-  for _, budgets in ipairs({entry.amounts, entry.tallies}) do
-    for budget in pairs(budgets) do
-      local share = text_after(revisable, share_name(entry, budget))
-      if share then
-        call('ZREMRANGEBYLEX', revisable, starting_with(share_name(entry, budget)))
-        counted[budget] = take_off_share(entry, budget, cmsgpack.unpack(share))
-      end
+  for _, part in ipairs(entry.parts) do
+    local name = share_name(entry, part.budget)
+    local share = text_after(revisable, name)
+    if share then
+      call('ZREMRANGEBYLEX', revisable, starting_with(name))
+      counted[part.budget] = take_off_share(entry, part.budget, cmsgpack.unpack(share))
     end
   end
   return counted

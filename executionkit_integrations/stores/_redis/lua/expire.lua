@@ -3,11 +3,7 @@
 local SENDER_MS = 8 * 86400 * 1000 -- How long after its last write a process may resend one.
 
 local due = dated_names(math.min(request.now, math.floor(now / 1000)), DROPS_AT_ONCE)
-local is_declared = {}
-for _, declared in ipairs(KEYS) do is_declared[declared] = true end
-for _, name in ipairs(due) do
-  if not is_declared[key(name)] then return {'declare', due} end
-end
+if not are_declared(due) then return {'declare', due} end
 
 for _, name in ipairs(due) do
   call('UNLINK', key(name))

@@ -6,7 +6,7 @@ function actions.renew()
     if (tonumber(call('ZSCORE', LEASES, id)) or now) > now then
       -- ZREM goes first because Redis allows it over maxmemory, where a live call must not lapse.
       call('ZREM', LEASES, id)
-      call('ZADD', LEASES, now + request.lease_ms, id)
+      call('ZADD', LEASES, lease_end(request.lease), id)
     end
   end
 end

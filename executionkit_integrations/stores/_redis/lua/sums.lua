@@ -1,7 +1,7 @@
 -- Sums one page of rows. Request: `days`; the range of rows' names, `start` and `stop`; `count`,
--- the most rows to read of one day; `by`; and perhaps `hour` and `most_slashes` in a budget's key.
--- Returns the groups' names as "day budget model step", their tallies, the last row's name if there
--- may be more, and at the same moment the `total`, a key's name and a field, if one was asked for.
+-- the most rows to read of one day; and a `Selection`'s `by`, `hour` and `deepest`.
+-- Returns the last row's name if there may be more, the groups' names as "day budget model step",
+-- and their tallies.
 
 -- The page ends at the same name on every day, so that a budget's days are summed together.
 local stop, last_name = request.stop, false
@@ -11,15 +11,13 @@ for _, day in ipairs(request.days) do
   if name then stop, last_name = '[' .. name, name end
 end
 
-local by, hour, most_slashes = request.by, request.hour, request.most_slashes
-local too_deep = most_slashes and '^' .. string.rep('[^/ ]*/', most_slashes + 1)
+local by, hour = request.by, request.hour
+local too_deep = '^' .. string.rep('[^/ ]*/', request.deepest + 1)
 
 -- The group that a row counts in, or false if the row is not wanted.
 local function group_of(row)
   local budget, row_hour, model, step = string.match(row, '^(%S+) (%S+) (%S*) (%S*)')
-  if (hour and tonumber(row_hour) ~= hour) or (too_deep and string.find(budget, too_deep)) then
-    return false
-  end
+  if (hour and tonumber(row_hour) ~= hour) or string.find(budget, too_deep) then return false end
   return budget .. ' ' .. (by.model and model or '') .. ' ' .. (by.step and step or '')
 end
 
@@ -50,5 +48,4 @@ for _, day in ipairs(request.days) do
   if by.day then finish_sums(day) end
 end
 finish_sums('')
-local total = request.total and call('HGET', key(request.total[1]), request.total[2])
-return {'ok', {table.concat(names, '\n'), table.concat(tallies), last_name, total or false}}
+return {'ok', {last_name, table.concat(names, '\n'), table.concat(tallies)}}

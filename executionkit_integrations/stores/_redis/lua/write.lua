@@ -40,14 +40,14 @@ local function balances_of(limits)
   return balances
 end
 
-local function reserve(entry, limits, balances)
+local function reserve(entry, balances)
   if call('HEXISTS', HOLDS, entry.id) == 1 or has_ended(entry.id) then return 'done' end
-  for i, limit in ipairs(limits) do
+  for i, limit in ipairs(entry.limits) do
     if not is_kept(limit, balances[i]) then return 'refused' end
   end
   call('HSET', HOLDS, entry.id, entry.record)
-  call('ZADD', LEASES, now + entry.lease_ms, entry.id)
-  add_reserved(entry, 1)
+  call('ZADD', LEASES, lease_end(entry.lease), entry.id)
+  add_held(entry)
   return 'done'
 end
 
@@ -55,7 +55,7 @@ local function put(entry)
   local counted -- For a correction: the only budgets that it may count in.
   if call('HDEL', HOLDS, entry.id) == 1 then
     call('ZREM', LEASES, entry.id)
-    add_reserved(entry, -1)
+    add_held(entry)
   else
     local revision, revisable = find_revisable(entry.id)
     if revision then
@@ -66,18 +66,17 @@ local function put(entry)
       return 'done'
     end
   end
-  if entry.credit then
-    local receipt = entry.credit.receipt
-    if receipt and call('ZADD', RECEIPTS, 0, receipt) == 0 then return 'refused' end
-    add_credit(entry, entry.credit)
+  if entry.receipt and call('ZADD', RECEIPTS, 0, entry.credited .. ' ' .. entry.receipt) == 0 then
+    return 'refused'
   end
+  if entry.credit then add_credit(entry) end
   note_ended(entry.id)
   unconfirmed[entry.id] = true
 
   local budgets, tallies = {}, {}
-  for budget, tally in pairs(entry.tallies) do
-    if not counted or counted[budget] then
-      budgets[#budgets + 1], tallies[#tallies + 1] = budget, tally
+  for _, part in ipairs(entry.parts) do
+    if part.tally and (not counted or counted[part.budget]) then
+      budgets[#budgets + 1], tallies[#tallies + 1] = part.budget, part.tally
     end
   end
   local rows = budgets[1] and add_shares(entry, budgets, tallies)
@@ -85,23 +84,17 @@ local function put(entry)
   return 'done'
 end
 
-local function set_labels(command, labels)
-  for budget, label in pairs(labels) do
-    if call(command, LABELS, budget, label) == 1 then call('ZADD', BUDGETS, 0, budget) end
-  end
-end
-
 local function make(write)
-  local entry = write.entry
-  local revision = entry and entry.revision
-  if revision ~= LAPSED and call('ZCOUNT', LEASES, '-inf', now) > 0 then return 'overdue ' end
-  if revision == OPEN then
+  if write.revision ~= LAPSED and call('ZCOUNT', LEASES, '-inf', now) > 0 then return 'overdue ' end
+  if write.revision == OPEN then
     local balances = balances_of(write.limits)
-    return reserve(entry, write.limits, balances) .. ' ' .. joined(balances)
+    return reserve(write, balances) .. ' ' .. joined(balances)
   end
-  local verdict = entry and put(entry) or 'done'
-  set_labels('HSET', write.labels)
-  set_labels('HSETNX', write.default_labels)
+  local verdict = write.id and put(write) or 'done'
+  for _, each in ipairs(write.labels or {}) do
+    local is_new = call(each.replaces and 'HSET' or 'HSETNX', LABELS, each.budget, each.label) == 1
+    if is_new then call('ZADD', BUDGETS, 0, each.budget) end
+  end
   return verdict .. ' ' .. joined(balances_of(write.limits))
 end
 

@@ -17,7 +17,7 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_attempts
 
-from ..database import Rows
+from ..statement import Rows
 
 Purpose = Literal["writing", "reading", "listing"]
 

@@ -3,7 +3,7 @@
 from ..._contract import Access
 from ..._errors import newer_format
 from ..._format import FORMAT_VERSION
-from ..database import Rows
+from ..statement import Rows
 from .connection import Connection, ServerError
 from .sql import CREATE_FUNCTION, CREATE_REST, CREATE_TABLE, FUNCTION, MIGRATION
 

@@ -1,20 +1,30 @@
 """Postgres's SQL: how its statements differ, its tables, and the function that writes."""
 
 import hashlib
+import string
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from ..._format import FORMAT_VERSION, LIMB, MAX_STEPS_PER_DAY, OTHER_STEPS
 from ..._types import LAPSED, OPEN, SETTLED
+from ..dialect import Dialect
 from ..limbs import CREDITS, RESERVED, TALLY, adding, listed, negated
-from ..statements import Statements
 
 _LONG_NAMES = ("budget", "root", "model", "step")
+_PLAIN_CHARACTERS = " " + string.punctuation.replace("%", "").replace("\\", "")
 
 
-class PostgresStatements(Statements):
+class PostgresDialect(Dialect):
     """An index holds only the start of a name (see schema.sql), so statements must mention that."""
 
     clock = "date_part('epoch', statement_timestamp())"
+
+    def encode_name(self, name: str) -> str:
+        """Names are percent-encoded, as text cannot hold a NUL, and may not be in UTF-8."""
+        return quote(name, safe=_PLAIN_CHARACTERS, errors="surrogatepass")
+
+    def decode_name(self, stored: str) -> str:
+        return unquote(stored, errors="surrogatepass")
 
     def table(self, name: str) -> str:
         return f"executionkit_{name} AS {name}"
@@ -32,25 +42,28 @@ class PostgresStatements(Statements):
     def items(self, parameter: str) -> str:
         return f"json_array_elements_text({parameter}) AS items"
 
+    def each_in_range(self) -> str:
+        return self.in_range()
+
     def delete_some(self, table: str, key: str, condition: str) -> str:
         # It passes over rows that another tree's write has locked, so it cannot deadlock.
         return f"""DELETE FROM {self.table(table)} WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM {self.table(table)} WHERE {condition}
             LIMIT $count FOR UPDATE SKIP LOCKED))"""
 
-    def _one_of(self, column: str, query: str) -> str:
+    def one_of(self, column: str, query: str) -> str:
         return f"{column} = ANY (ARRAY({query}))"
 
-    def _among(self, column: str, parameter: str) -> str:
+    def among(self, column: str, parameter: str) -> str:
         # This makes the list a hashed filter. As a join, it could be searched once for each row.
-        return f"({super()._among(column, parameter)}) IS TRUE"
+        return f"({super().among(column, parameter)}) IS TRUE"
 
 
 def _read(name: str) -> str:
     return Path(__file__).with_name(name).read_text()
 
 
-def _write_function(sql: Statements) -> str:
+def _write_function(sql: Dialect) -> str:
     places = range(1, len(TALLY) + 1)
     taken = negated(TALLY, [f"taken[{place}]" for place in places])
     return _read("write.sql").format(
@@ -82,13 +95,12 @@ def _write_function(sql: Statements) -> str:
     )
 
 
-STATEMENTS = PostgresStatements()
 MIGRATION = _read("migration.sql")
 
 _, CREATE_REST, *_paragraphs = _read("schema.sql").split("\n\n")
 CREATE_TABLE = {paragraph.split()[2]: paragraph for paragraph in _paragraphs}  # By its name.
 
-_DEFINITION = _write_function(STATEMENTS)
+_DEFINITION = _write_function(PostgresDialect())
 # It is named after its text, so that workers on different releases each find their own.
 FUNCTION = f"executionkit_write_{hashlib.sha256(_DEFINITION.encode()).hexdigest()[:12]}"
 CREATE_FUNCTION = f"CREATE FUNCTION {FUNCTION}\n{_DEFINITION}"

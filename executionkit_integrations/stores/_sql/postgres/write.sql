@@ -1,5 +1,5 @@
--- `Store.write`, whose numbered rules the comments refer to. sql.py fills in the braces. Postgres
--- keeps a function's plans, so no statement has to be prepared.
+-- `Store.write`, whose numbered rules the comments refer to. sql.py fills in the braces, and
+-- _requests.py makes the writes. Postgres keeps a function's plans, so nothing has to be prepared.
 (trees integer[], writes jsonb) RETURNS SETOF text LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan
 -- Every statement has an index that serves it, also when the tables have outgrown their statistics.
@@ -25,6 +25,7 @@ DECLARE
     has_room boolean;
     new_position bigint;
     cap numeric;
+    override numeric;
     verdict text;
     balances json[];
 BEGIN
@@ -164,21 +165,20 @@ BEGIN
         balances := ARRAY[]::json[];
         has_room := true;
         FOR asked IN SELECT * FROM jsonb_to_recordset(given.limits) AS (
-            budget text, period text, max_cost numeric, need numeric, is_ceiling boolean
+            budget text, period text, max_cost numeric[], need numeric[], is_ceiling boolean
         ) LOOP
             {balance} INTO balance;
             balances := balances || row_to_json(balance);
             -- This is Limit.is_kept. The comparison is null if there is no cap or no need.
-            cap := balance.cap_high * limb + balance.cap_low;
-            IF asked.is_ceiling THEN
-                cap := asked.max_cost;
-            ELSIF cap IS DISTINCT FROM 0 THEN
-                cap := coalesce(cap, asked.max_cost)
-                    + balance.credits_high * limb + balance.credits_low;
+            cap := asked.max_cost[1] * limb + asked.max_cost[2];
+            IF NOT asked.is_ceiling THEN
+                override := balance.cap_high * limb + balance.cap_low;
+                cap := CASE WHEN override = 0 THEN 0 ELSE
+                    coalesce(override, cap) + balance.credits_high * limb + balance.credits_low END;
             END IF;
             has_room := has_room AND coalesce(
-                balance.cost_high * limb + balance.cost_low
-                    + balance.reserved_high * limb + balance.reserved_low + asked.need <= cap,
+                (balance.cost_high + balance.reserved_high + asked.need[1]) * limb
+                    + balance.cost_low + balance.reserved_low + asked.need[2] <= cap,
                 true
             );
         END LOOP;

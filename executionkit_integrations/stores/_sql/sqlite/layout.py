@@ -37,7 +37,7 @@ def format_of(db: Connection, path: str) -> int:
     return int(version)
 
 
-def lacks_additions(db: Connection) -> bool:
+def _lacks_additions(db: Connection) -> bool:
     return not db.execute("SELECT 1 FROM main.sqlite_master WHERE name = 'overrides'").fetchall()
 
 
@@ -58,16 +58,19 @@ def create(db: Connection, path: str) -> None:
 
 def migrate(db: Connection) -> None:
     """From format 1, in the caller's transaction. It copies nothing, so it is quick at any size."""
-    if lacks_additions(db):
+    if _lacks_additions(db):
         _run_script(db, _ADDITIONS)
     _run_script(db, _JOURNAL)
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
-def add_stand_ins(db: Connection) -> None:
-    """Let a connection read an earlier release's file, without writing to it."""
+def add_stand_ins(db: Connection) -> bool:
+    """Let a connection read the first release's file without writing to it, if that is one."""
+    if not _lacks_additions(db):
+        return False
     db.execute("PRAGMA temp_store = MEMORY")
     _run_script(db, _ADDITIONS.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+    return True
 
 
 def _run_script(db: Connection, script: str) -> None:

@@ -16,19 +16,12 @@ from ...._values.warn import logger
 from ..._errors import unavailable
 from ..._format import FORMAT_VERSION
 from .files import Files, files_at, log_size, salvage
-from .layout import (
-    FOREIGN,
-    UnusableFileError,
-    add_stand_ins,
-    create,
-    format_of,
-    lacks_additions,
-    migrate,
-)
+from .layout import FOREIGN, UnusableFileError, add_stand_ins, create, format_of, migrate
 
 LOG_BYTES = 2**22  # A longer log is copied into the file, and then cut back to this size.
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+_LOCKED = "it stayed locked for {:g} s. End the transaction that holds it, or raise store_timeout"
 
 # A write holds the lock for under a millisecond, so a writer first keeps trying. After that it
 # pauses for long, as processes that keep waking slow down the lock's holder. One that has waited
@@ -63,15 +56,29 @@ class Session:
         with _sessions_lock:
             _sessions.add(self)
 
-    def run(
-        self, work: Callable[[sqlite3.Connection], T], deadline: float, is_durable: bool = False
-    ) -> T:
+    def run(self, work: Callable[[sqlite3.Connection], T], is_durable: bool = False) -> T:
         """Do the work in one transaction, once the file is free.
 
         Args:
             is_durable: Wait for the disk. Otherwise a commit outlives its process, but perhaps
                 not a power cut.
         """
+        result = self._run_within(self._timeout, work, is_durable)
+        with suppress(StoreUnavailableError, OSError):  # A checkpoint that fails loses nothing.
+            if self._is_writer and log_size(self._path) > LOG_BYTES:
+                # One try is enough, as a process that has taken the lock will come here too.
+                self._run_within(0, self._checkpoint, is_durable=False)
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            with suppress(sqlite3.Error, OSError):
+                self._salvage()
+            self._disconnect()
+
+    def _run_within(
+        self, seconds: float, work: Callable[[sqlite3.Connection], T], is_durable: bool
+    ) -> T:
         began = time.monotonic()
         has_lost_files = False
         while True:
@@ -81,46 +88,26 @@ class Session:
                 with self._lock:
                     return self._transact(work, is_durable)
             except _FilesLostError:
-                if time.monotonic() >= deadline:
-                    raise self._unavailable("its files were deleted or replaced in use") from None
-                has_lost_files = True
-                continue
+                has_lost_files, obstacle = True, "its files were deleted or replaced in use"
             except (sqlite3.Error, OSError, UnusableFileError) as error:
                 if not _is_busy(error):
                     cause = FOREIGN if _code(error) == sqlite3.SQLITE_NOTADB else str(error)
                     self.close()
                     raise self._unavailable(cause) from error
-                if time.monotonic() >= deadline:
-                    raise self._locked() from error
-            time.sleep(_jitter.random() * _longest_pause(waited=time.monotonic() - began))
+                obstacle = _LOCKED.format(seconds)
+            waited = time.monotonic() - began
+            if waited >= seconds:
+                raise self._unavailable(obstacle)
+            time.sleep(_jitter.random() * _longest_pause(waited))
 
-    def checkpoint_if_due(self) -> None:
-        """Copy a long log into the file while holding the write lock. A failure loses nothing.
+    def _checkpoint(self, _holder_of_the_write_lock: sqlite3.Connection) -> None:
+        """Copy the log into the file while nobody can write.
 
         SQLite's own checkpoints run beside other writers. They then never catch up, so the log
         grows without end, and before SQLite 3.51.3 they can lose commits (the "WAL-reset bug").
         """
-
-        def on_another_connection(_: sqlite3.Connection) -> None:
-            with closing(self._open("mode=rw")) as other:
-                other.execute("PRAGMA wal_checkpoint").fetchall()
-
-        with suppress(StoreUnavailableError, OSError):
-            if log_size(self._path) > LOG_BYTES:
-                # One try is enough, as a process that has taken the lock will come here too.
-                self.run(on_another_connection, deadline=time.monotonic())
-
-    def close(self) -> None:
-        with self._lock:
-            with suppress(sqlite3.Error, OSError):
-                self._salvage()
-            self._disconnect()
-
-    def _locked(self) -> StoreUnavailableError:
-        return self._unavailable(
-            f"it stayed locked for {self._timeout:g} s. End the transaction that holds it, "
-            "or raise store_timeout"
-        )
+        with closing(self._open("mode=rw")) as other:
+            other.execute("PRAGMA wal_checkpoint").fetchall()
 
     def __del__(self) -> None:
         self._disconnect()
@@ -173,14 +160,12 @@ class Session:
             if not self._may_create:
                 raise UnusableFileError("the file is empty. No budget has used it yet")
             create(db, self._path)
-        self._has_stand_ins = not self._is_writer and lacks_additions(db)
-        if self._has_stand_ins:
-            add_stand_ins(db)
+        self._has_stand_ins = not self._is_writer and add_stand_ins(db)
         self._start_log(db)
 
     def _start_log(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA journal_mode = WAL").fetchall()
-        db.execute("PRAGMA wal_autocheckpoint = 0").fetchall()  # See `checkpoint_if_due`.
+        db.execute("PRAGMA wal_autocheckpoint = 0").fetchall()  # See `_checkpoint`.
         db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}").fetchall()
         db.execute("PRAGMA user_version").fetchall()  # The first read opens the log.
         self._files = files_at(self._path)

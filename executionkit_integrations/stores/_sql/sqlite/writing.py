@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...._values.usage import Tally
 from ..._format import (
     LIMB,
     MAX_STEPS_PER_DAY,
     OTHER_STEPS,
+    balance_from,
     encode_entry,
     encode_label,
     periods_of,
@@ -17,9 +18,9 @@ from ..._format import (
     to_json,
 )
 from ..._types import OPEN, SETTLED, Balance, Charge, Credit, Entry, Outcome, Write
-from ..database import balance_of, listing_of
+from ..dialect import Dialect
 from ..limbs import CREDITS, RESERVED, TALLY, adding, listed
-from .sql import STATEMENTS
+from ..statement import listing_of
 
 
 def _marks(count: int) -> str:
@@ -49,9 +50,9 @@ _TAKE_OFF_TOTALS = f"""UPDATE totals SET {adding("totals", TALLY, _NAMED)}
     WHERE budget = $budget AND period IN (SELECT value FROM json_each($periods))
     AND born <= $position"""
 
-_BALANCE = STATEMENTS.balance("$budget", "$period")
-_OVERDUE = STATEMENTS.holds(is_overdue=True)
-_OPEN = f"INSERT INTO holds VALUES (?, ?, {STATEMENTS.clock} + ?, ?)"
+_BALANCE = Dialect().balance("$budget", "$period")
+_OVERDUE = f"SELECT 1 FROM holds WHERE root = ? AND lease_end <= {Dialect.clock}"
+_OPEN = f"INSERT INTO holds VALUES (?, ?, {Dialect.clock} + ?, ?)"
 _IS_KNOWN = """SELECT 1 FROM holds WHERE root = $root AND id = $id
     UNION ALL SELECT 1 FROM entries WHERE id = $id"""
 _FIND = """SELECT position, revision, time, day, hour, model, step, record IS NOT NULL
@@ -76,7 +77,7 @@ class _Stored(NamedTuple):
 
 def write_all(db: Connection, writes: Sequence[Write]) -> list[Outcome]:
     roots = {write.root for write in writes if not write.is_lapse}
-    overdue = {root for root in roots if db.execute(_OVERDUE, {"root": root}).fetchall()}
+    overdue = {root for root in roots if _value(db, _OVERDUE, [root])}
     return [
         Outcome("overdue", [])
         if write.root in overdue and not write.is_lapse
@@ -97,12 +98,12 @@ def _write(db: Connection, write: Write) -> Outcome:
 
 def _balances(db: Connection, write: Write) -> list[Balance]:
     accounts = [{"budget": limit.budget, "period": limit.period} for limit in write.limits]
-    return [balance_of(*db.execute(_BALANCE, account)) for account in accounts]
+    return [balance_from(db.execute(_BALANCE, account).fetchone()[1:]) for account in accounts]
 
 
 def _reserve(db: Connection, entry: Entry, write: Write) -> Outcome:
     balances = _balances(db, write)
-    if db.execute(_IS_KNOWN, {"root": entry.root, "id": entry.id}).fetchall():
+    if _value(db, _IS_KNOWN, {"root": entry.root, "id": entry.id}):
         return Outcome("done", balances)
     if not all(limit.is_kept(found) for limit, found in zip(write.limits, balances, strict=True)):
         return Outcome("refused", balances)
@@ -152,14 +153,8 @@ def _put(db: Connection, entry: Entry) -> bool:
 
 def _add_amounts(db: Connection, sql: str, entry: Entry, amounts: Mapping[str, int]) -> None:
     periods = periods_of(entry.slot).items()
-    db.executemany(
-        sql,
-        [
-            (key, *each, *divmod(amount, LIMB))
-            for key, amount in amounts.items()
-            for each in periods
-        ],
-    )
+    rows = [(key, *each, *divmod(amounts[key], LIMB)) for key in amounts for each in periods]
+    db.executemany(sql, rows)
 
 
 def _add_credit(db: Connection, entry: Entry, credit: Credit) -> bool:
@@ -175,9 +170,7 @@ def _add_credit(db: Connection, entry: Entry, credit: Credit) -> bool:
 def _take_off(db: Connection, entry: Entry, old: _Stored, budget: str) -> bool:
     """Take an earlier revision's share off a budget. Returns whether it still counted there."""
     where = old._asdict() | {"budget": budget, "id": entry.id}
-    [(share,)] = db.execute(f"SELECT tally FROM shares WHERE {_SHARE}", where).fetchall() or [
-        (None,)
-    ]
+    share = _value(db, f"SELECT tally FROM shares WHERE {_SHARE}", where)
     still_counts = False
     if share:
         negative = Tally().minus(Tally(*json.loads(share)))
@@ -192,14 +185,19 @@ def _take_off(db: Connection, entry: Entry, old: _Stored, budget: str) -> bool:
     return still_counts
 
 
+def _value(db: Connection, query: str, parameters: Any) -> Any:
+    """The first column of the first row, or None."""
+    rows = db.execute(query, parameters).fetchall()
+    return rows[0][0] if rows else None
+
+
 def _step_for(db: Connection, entry: Entry, charge: Charge) -> str:
     day = (entry.root, entry.slot.day)
-    found = db.execute(f"SELECT keep_until FROM {_STEPS_OF_DAY} AND step = ?", (*day, charge.step))
-    [(keep_until,)] = found.fetchall() or [(None,)]
-    if keep_until is None:
-        [(steps,)] = db.execute(f"SELECT count(*) FROM {_STEPS_OF_DAY}", day)
-        if steps >= MAX_STEPS_PER_DAY:
-            return OTHER_STEPS
+    query = f"SELECT keep_until FROM {_STEPS_OF_DAY} AND step = ?"
+    keep_until = _value(db, query, (*day, charge.step))
+    counting = f"SELECT count(*) FROM {_STEPS_OF_DAY}"
+    if keep_until is None and _value(db, counting, day) >= MAX_STEPS_PER_DAY:
+        return OTHER_STEPS
     if keep_until is None or keep_until < charge.rows_until:
         db.execute("REPLACE INTO steps VALUES (?, ?, ?, ?)", (*day, charge.step, charge.rows_until))
     return charge.step
