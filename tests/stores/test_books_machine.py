@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -272,8 +273,9 @@ def summed(booked, by):
     return sorted(Row(*group, tally) for group, tally in sums.items())
 
 
-def test_the_books_follow_the_model(store_url, books):
+@pytest.mark.parametrize("histories", [6, pytest.param(50, marks=pytest.mark.matrix)])
+def test_the_books_follow_the_model(store_url, books, histories):
     run_state_machine_as_test(
         lambda: Machine(books if store_url else books_at(None)),
-        settings=settings(max_examples=25, stateful_step_count=50),
+        settings=settings(max_examples=histories, stateful_step_count=50),
     )

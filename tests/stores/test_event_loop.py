@@ -195,9 +195,12 @@ async def test_300_charges_with_a_subscriber_start_only_a_few_threads(redis_url,
     assert len(started) <= 12
 
 
-def test_async_code_makes_no_blocking_call(provider, shared_url, tmp_path, pytestconfig):
+def test_async_code_makes_no_blocking_call(
+    provider, sqlite_url, redis_url, postgres_url, tmp_path, pytestconfig
+):
     provider.reply = REPLY
-    url = shared_url.replace(f"{tmp_path}/", "")  # SQLite's path is relative.
-    command = [sys.executable, "-m", "tests.stores.unblocked", url, provider.url, tmp_path]
+    urls = ["sqlite:///spend.db", redis_url, postgres_url]
+    command = [sys.executable, "-m", "tests.stores.unblocked", provider.url, tmp_path, *urls]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=100)
-    assert CostTracker(name="acme", store=shared_url).total_cost == 1 + 2 * COST
+    for url in (sqlite_url, redis_url, postgres_url):
+        assert CostTracker(name="acme", store=url).total_cost == 1 + 2 * COST

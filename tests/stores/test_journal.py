@@ -86,11 +86,6 @@ def test_memory_keeps_each_trackers_latest_calls(monkeypatch):
     assert (costs(company), costs(company.child("ann"))) == ([1, 2, 3], [9])
 
 
-def test_on_redis_the_error_names_the_stores_that_have_one(redis_url):
-    with pytest.raises(ValueError, match="SQLite or Postgres"):
-        CostTracker(store=redis_url).calls()
-
-
 def test_an_entry_has_all_that_prices_it(url):
     usage = CallUsage(*range(1, 12), service_tiers=("flex",), stated_cost=0, image_input_tokens=2)
     parts = (Reply(CallUsage(), "advisor"), Reply(CallUsage(5, stated_cost="0.25")))

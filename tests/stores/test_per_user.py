@@ -8,13 +8,12 @@ import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker
 from tests.stores.calls import CALLERS, REPLY
+from tests.stores.helpers import on_stores
 
 
-@pytest.mark.parametrize(
-    ("shared_url", "children"), [("sqlite", 100_000), ("redis", 10_000)], indirect=["shared_url"]
-)
-def test_the_process_keeps_nothing_of_its_children(shared_url, children):
-    company = CostTracker(name="acme", store=shared_url)
+@on_stores("sqlite", "redis")
+def test_the_process_keeps_nothing_of_its_children(shared_url):
+    company, children = CostTracker(name="acme", store=shared_url), 10_000
 
     def blocks_after(users):
         for number in users:

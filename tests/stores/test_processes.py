@@ -23,7 +23,7 @@ from executionkit_integrations import (
 from executionkit_integrations._tracker import writer
 from tests.loopback import langchain_models
 from tests.stores.calls import CALLERS, COST, RATES, REPLY, LangChainCaller, billed
-from tests.stores.helpers import forking, in_processes, wait_until
+from tests.stores.helpers import forking, in_processes, on_stores, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +31,7 @@ def _one_price(provider):
     provider.reply = REPLY
 
 
+@on_stores("redis", in_matrix=["sqlite", "postgres"])
 def test_4_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider, shared_url):
     cap = 10.05
     tracker = CostTracker(
@@ -70,8 +71,9 @@ def test_4_processes_with_32_calls_each_end_within_one_call_of_the_cap(provider,
     )
 
 
+@on_stores("sqlite", in_matrix=["postgres", "redis"])
 def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url, monkeypatch):
-    monkeypatch.setattr(writer, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(writer, "LEASE_SECONDS", 0.5)
     tracker = CostTracker(name="acme", max_cost=10, store=shared_url)
     client = LangChainCaller(provider, tracker)
     provider.script(REPLY, lambda _: (os.kill(worker.pid, signal.SIGKILL), REPLY)[1])
@@ -89,7 +91,8 @@ def test_a_killed_calls_reservation_becomes_estimated_spend(provider, shared_url
 def test_a_living_call_keeps_its_reservation_past_the_lease(provider, shared_url, monkeypatch):
     monkeypatch.setattr(writer, "LEASE_SECONDS", 30.0)
     monkeypatch.setattr(writer, "RENEW_SECONDS", 0.0)
-    tracker = CostTracker(name="acme", store=shared_url)
+    # A timeout that no other test has gives it a writer whose first renewal is not yet timed.
+    tracker = CostTracker(name="acme", store=shared_url, store_timeout=31)
     with ThreadPoolExecutor(1) as pool, provider.hold():
         pool.submit(LangChainCaller(provider, tracker).ask)
         provider.wait_for_held(1)
@@ -100,6 +103,7 @@ def test_a_living_call_keeps_its_reservation_past_the_lease(provider, shared_url
     assert (tracker.total_cost, tracker.estimated_part) == (COST, 0)
 
 
+@pytest.mark.matrix
 def test_kills_in_the_middle_of_writes_lose_no_settled_cost(shared_url):
     tracker = CostTracker(name="acme", store=shared_url)
     users = [tracker.child(f"user {number}") for number in range(8)]
@@ -127,6 +131,7 @@ def test_kills_in_the_middle_of_writes_lose_no_settled_cost(shared_url):
 
 
 @pytest.mark.filterwarnings("ignore:.*ended early")
+@on_stores("sqlite")
 def test_a_fork_that_drops_its_copy_of_a_stream_leaves_the_cost_to_its_parent(provider, shared_url):
     tracker = CostTracker(store=shared_url)
     stream = LangChainCaller(provider, tracker).model.stream("hi", stream_usage=True)
@@ -141,6 +146,7 @@ def ask_under(handler, url):
     return langchain_models.openai_chat(url).invoke("hi", {"callbacks": [handler]}).content
 
 
+@on_stores("postgres")
 def test_a_handler_counts_and_caps_in_a_process_pool(provider, shared_url):
     tracker = CostTracker(name="acme", store=shared_url)
     user = tracker.child("ann", max_cost=0.25, per="day")
@@ -208,6 +214,7 @@ def test_a_worker_whose_clock_is_45_days_fast_spoils_nothing(provider, shared_ur
     [("sqlite", "import"), ("postgres", "tracker"), ("redis", "call and fork")],
     indirect=["shared_url"],
 )
+@pytest.mark.matrix
 def test_gevent_can_patch_after_the_import(shared_url, pytestconfig, before_the_patch):
     command = [sys.executable, "-m", "tests.stores.green", shared_url, before_the_patch]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=60)

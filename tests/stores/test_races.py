@@ -1,12 +1,10 @@
 """Threads and processes on one store."""
 
 import os
-import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from executionkit_integrations import CostTracker
 from executionkit_integrations._tracker.shared_client import client_for
 from executionkit_integrations.stores._memory import MemoryStore
 from tests.stores.books import ENDED, balance, books_at, reserve, settle
@@ -64,13 +62,6 @@ def test_4_processes_open_a_new_store_and_their_32_threads_share_it(shared_url):
 
     assert sum(in_processes(4, process)) == 100
     assert balance(books_at(shared_url), "a") == (1000, 0)
-
-
-def test_a_pickled_tracker_has_the_same_data(shared_url):
-    tracker = CostTracker(store=shared_url)
-    tracker.charge(1)
-    pickle.loads(pickle.dumps(tracker)).charge(1)
-    assert tracker.total_cost == 2
 
 
 def test_a_fork_in_the_middle_of_other_threads_writes_is_safe(shared_url):

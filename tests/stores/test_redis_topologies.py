@@ -40,6 +40,7 @@ def nodes(tmp_path_factory):
         yield nodes
 
 
+@pytest.mark.matrix
 def test_a_cluster_spreads_trees_and_any_nodes_url_finds_them_all(nodes):
     with redis.RedisCluster("127.0.0.1", nodes[0].port, decode_responses=True) as client:
         for root in "ab":
@@ -54,11 +55,13 @@ def test_a_cluster_spreads_trees_and_any_nodes_url_finds_them_all(nodes):
     assert [balance(books, root) for root in "df"] == [(1, 0)] * 2
 
 
+@pytest.mark.matrix
 def test_a_plain_client_of_one_node_is_told_what_to_use(nodes):
     with pytest.raises(StoreUnavailableError, match=r"redis\.RedisCluster"):
         CostTracker(name="d", store=nodes[0].client()).status()
 
 
+@pytest.mark.matrix
 def test_a_cost_is_stored_once_its_slot_has_moved(nodes):
     source, target = nodes
     slot, tracker = (
@@ -86,6 +89,7 @@ def remapped(ports, address):
     return host, ports.get(port, port)
 
 
+@pytest.mark.matrix
 def test_a_cluster_clients_own_routing_is_used_by_forked_workers_too(nodes):
     with Proxy(nodes[0].port) as first, Proxy(nodes[1].port) as second:
         remap = partial(remapped, {nodes[0].port: first.port, nodes[1].port: second.port})
@@ -97,6 +101,7 @@ def test_a_cluster_clients_own_routing_is_used_by_forked_workers_too(nodes):
         assert any(b"remapped" in command for command in first.commands + second.commands)
 
 
+@pytest.mark.matrix
 def test_a_cluster_is_followed_to_a_promoted_replica(tmp_path):
     with (
         RedisServer(tmp_path / "primary", "--repl-diskless-sync", "no", cluster=True) as primary,
@@ -123,6 +128,7 @@ def test_a_cluster_is_followed_to_a_promoted_replica(tmp_path):
         assert balance(books) == (3, 0)
 
 
+@pytest.mark.matrix
 def test_a_sentinel_client_passes_a_silent_sentinel_and_follows_its_primary(tmp_path, server):
     with (
         sentinel_of(tmp_path / "silent", server) as silent,
@@ -144,6 +150,7 @@ def test_a_sentinel_client_passes_a_silent_sentinel_and_follows_its_primary(tmp_
         assert CostTracker(store=successor.url).total_cost == 5
 
 
+@pytest.mark.matrix
 def test_a_sentinels_password_is_never_shown(tmp_path, server):
     with sentinel_of(tmp_path / "sentinel", server) as watch:
         watch.command("ACL", "SETUSER", "default", "resetpass", ">another")

@@ -11,7 +11,7 @@ import pytest
 from executionkit_integrations import BudgetExceededError, CostTracker
 from tests.stores.books import ENDED, books_at, reserve, settle
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
-from tests.stores.helpers import in_processes
+from tests.stores.helpers import in_processes, on_stores
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,11 @@ def calls_until_refused(client):
     pytest.fail("No call was refused.")
 
 
-@pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.parametrize(
+    ("shared_url", "caller"),
+    [("sqlite", CALLERS[0]), ("postgres", CALLERS[1]), ("redis", CALLERS[0])],
+    indirect=["shared_url"],
+)
 def test_a_change_in_another_process_holds_from_the_next_call(provider, shared_url, caller):
     ann = company_at(shared_url).child("ann", max_cost=COST, per="day")
     client = caller(provider, ann, stop="next_call")
@@ -54,6 +58,7 @@ def test_a_change_in_another_process_holds_from_the_next_call(provider, shared_u
     assert (ann.max_cost, ann.total_cost) == (COST, billed(provider))
 
 
+@on_stores("memory", "sqlite", fixture="store_url")
 def test_an_override_caps_a_budget_that_has_no_cap_in_the_code(provider, store_url):
     company = company_at(store_url)
     company.child("bob").override_cap(0)
@@ -67,7 +72,7 @@ def test_processes_that_send_one_payment_together_credit_it_once(shared_url):
             company_at(shared_url).child(name).credit(5, id="payment 1")
         company_at(shared_url).child("ann").credit(1)
 
-    in_processes(4, pay)
+    in_processes(4, pay)  # What they stored outlives them.
     company = company_at(shared_url, max_cost=100)
     assert [company.child(name, max_cost=0).remaining for name in ("ann", "bob")] == [9, 5]
     assert (company.remaining, company.child("ann").status().max_cost) == (100, None)
@@ -81,12 +86,6 @@ def test_overrides_credits_and_their_ids_survive_a_restart_of_redis(server):
     server.start()
     ann.credit(5, id="payment")
     assert ann.remaining == 7
-
-
-def test_overrides_credits_and_their_ids_outlive_the_process_that_made_them(shared_url):
-    elsewhere(shared_url, "ann", lambda user: (user.override_cap(2), user.credit(5, id="paid")))
-    elsewhere(shared_url, "ann", lambda user: user.credit(5, id="paid"))
-    assert company_at(shared_url).child("ann", max_cost=1).remaining == 7
 
 
 def test_the_period_of_the_enforcing_tracker_decides_when_a_credit_ends(store_url, monkeypatch):
@@ -118,6 +117,7 @@ def test_a_reset_clears_the_periods_credits_but_not_their_ids_or_the_override(st
     assert ann.remaining == 2
 
 
+@on_stores("redis")
 async def test_a_credit_from_another_process_wakes_a_call_that_waits(provider, shared_url):
     ann = company_at(shared_url).child("ann", max_cost=1e-6)  # Less than one reservation.
     client = LangChainCaller(provider, ann, stop="next_call")

@@ -29,13 +29,14 @@ async def serve(url, model):
     assert isinstance(refusal, BudgetExceededError), refusal
 
 
-async def main(url, provider_url, directory):
+async def main(provider_url, directory, *urls):
     os.chdir(directory)
     model = langchain_models.openai_chat(provider_url, max_tokens=90)
     # What the framework and the client themselves load on first use is not under test.
     await model.ainvoke("hi")
     with blockbuster_ctx():
-        await serve(url, model)
+        for url in urls:
+            await serve(url, model)
 
 
 if __name__ == "__main__":
