@@ -225,9 +225,11 @@ class Books:
         """
         for _ in range(3):  # A call may end between the two reads.
             rows = list(self.store.sums(root, own._replace(by=["day"])))
+            if not rows:
+                break
             period = _shortest_kept_period([row.day for row in rows])
             [balance], _overdue = self.store.read(root, [(own.keys.first, period)])
-            if rows and balance.tally == sum_of(row.tally for row in rows):
+            if balance.tally == sum_of(row.tally for row in rows):
                 return period
         return None
 
@@ -258,12 +260,11 @@ def _with_lapse(balance: Balance, budget: str, lapsed: Entry) -> Balance:
 
 def _shortest_kept_period(days: Collection[str]) -> str:
     """Of those that have all these days. Expiry may have taken a part of any other's totals."""
-    if days:
-        first, last = slot_of(min(days), 0), slot_of(max(days), 0)
-        for per in ("day", "week", "month"):
-            period = first.period(per)
-            if period == last.period(per) and (keep_until(period) or 0) > periods.wall_clock():
-                return period
+    first, last = slot_of(min(days), 0), slot_of(max(days), 0)
+    for per in ("day", "week", "month"):
+        period = first.period(per)
+        if period == last.period(per) and (keep_until(period) or 0) > periods.wall_clock():
+            return period
     return ALL_TIME
 
 

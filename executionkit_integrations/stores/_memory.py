@@ -287,12 +287,13 @@ class MemoryStore:
             if entry.revision > SETTLED:
                 shares = {key: tally for key, tally in shares.items() if key in counted}
         stored = _Stored(entry, next(_serial), self._row_for(draft, entry, shares), shares)
-        its_row = {stored.row: entry.charge.rows_until} if entry.charge else {}
+        rows_until = entry.charge.rows_until if entry.charge else 0
         to_release = dict(entry.amounts) if was_open else {}
         for key, tally in shares.items():
             budget = self._budget(key)
             _add(draft, budget.totals, its_periods, tally, stored.position, -to_release.pop(key, 0))
-            _add(draft, budget.rows, its_row, tally, stored.position)
+            until = max(rows_until, budget.rows.get(stored.row, _ZERO).keep_until or 0)
+            _add(draft, budget.rows, {stored.row: until}, tally, stored.position)
             if entry.revision <= SETTLED or entry.id in budget.journal:
                 draft.append(budget.journal, entry.id, stored, JOURNAL_LENGTH)
         for key, amount in to_release.items():
@@ -410,7 +411,7 @@ def _add(
     for name, until in names.items():
         old = edits.get(name) or table.get(name, _ZERO)
         edits[name] = _Counter(
-            until and max(until, old.keep_until or 0),
+            until,
             old.tally.plus(tally) if tally else old.tally,
             min(old.born, position),
             old.reserved + reserved,

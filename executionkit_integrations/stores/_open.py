@@ -36,7 +36,7 @@ def _open(target: object, timeout: float, access: Access) -> Store:
     if isinstance(target, os.PathLike):
         raise ValueError("store must be a URL, not a bare path. Use f'sqlite:///{path}'.")
     if not isinstance(target, str):
-        if not _is_a_redis_client(target):
+        if not any(kind.__module__.startswith("redis.") for kind in type(target).__mro__):
             raise TypeError(f"store cannot be of type {type(target).__name__}. {_FORMS}")
         return _redis_store(target, timeout)
     match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", target)
@@ -80,10 +80,6 @@ def _redis_store(source: object, timeout: float) -> Store:
     from ._redis.store import open_redis
 
     return open_redis(source, timeout)
-
-
-def _is_a_redis_client(target: object) -> bool:
-    return any(kind.__module__.startswith("redis.") for kind in type(target).__mro__)
 
 
 def _check_file(path: str, access: Access) -> None:

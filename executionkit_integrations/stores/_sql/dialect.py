@@ -8,7 +8,7 @@ from .limbs import CREDITS, RESERVED, TALLY, listed
 
 
 class Dialect:
-    """SQLite's, which is the plain one. Postgres's overrides all but the last four methods."""
+    """SQLite's, which is the plain one. Postgres's overrides the methods before `same`."""
 
     # The database's own time, in seconds since the epoch. That Julian day is the start of 1970.
     clock = "((julianday('now') - 2440587.5) * 86400)"

@@ -1,13 +1,13 @@
 """The statements that reset, forget and expire."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._format import to_json
 from .._types import Clearing
 from .dialect import Dialect
 from .limbs import CREDITS, TALLY, adding, listed, negated, summed
-from .statement import Statement
+from .statement import IN_TIME, Statement, each
 
 # Each table whose rows expire, with its primary key in SQLite.
 _EXPIRING = {
@@ -25,68 +25,72 @@ _NOTHING_RESERVED = "reserved_high = 0 AND reserved_low = 0"
 def clear(
     sql: Dialect, root: str, budgets: Sequence[str], clearing: Clearing
 ) -> Iterator[Statement]:
-    page: dict[str, Any] = {"first": min(budgets), "last": max(budgets)}
-    page |= {"budgets": to_json(budgets), "periods": to_json(clearing.periods)}
-    # SQLite finds the budgets by their list, and Postgres by the range around them.
-    in_page = f"{sql.in_range()} AND {sql.among('budget', '$budgets')}"
-    in_periods = "true" if clearing.days is None else sql.among("period", "$periods")
-
-    def delete(table: str, condition: str = "true") -> str:
-        return f"DELETE FROM {sql.table(table)} WHERE {in_page} AND {condition}"
-
+    page: dict[str, Any] = {"root": root, "first": min(budgets), "last": max(budgets)}
+    page |= {"budgets": to_json(budgets), "hour": clearing.hour}
     if clearing.days:
-        on_days = f"{sql.among('day', '$days')} AND day BETWEEN $first_day AND $last_day"
-        on_days += " AND ($hour IS NULL OR hour = $hour)"
-        rows = page | {"first_day": min(clearing.days), "last_day": max(clearing.days)}
-        rows |= {"hour": clearing.hour, "days": to_json(list(clearing.days))}
-        for period in {period for periods in clearing.days.values() for period in periods}:
-            its_days = [day for day, periods in clearing.days.items() if period in periods]
-            subtracting = _subtract_rows(sql, f"{in_page} AND {on_days}", "$period", "budget")
-            yield subtracting, rows | {"period": period, "days": to_json(its_days)}
-        yield _subtract_rows(sql, f"{in_page} AND {on_days}", "'H' || hour", "budget, hour"), rows
-        yield delete("spending", on_days), rows
-    else:
-        yield delete("spending"), page
-
+        yield from _take_out_rows(sql, page, clearing.days)
     for period, parts in clearing.credits.items():
-        taking = page | {"period": period, "periods": to_json(parts)}
-        yield _subtract_credits(sql, f"{in_page} AND {in_periods}"), taking
-        is_used_up = "(credits_high < 0 OR credits_high = 0 AND credits_low = 0)"
-        yield delete("credits", f"period = $period AND {is_used_up}"), taking
+        yield from each(_subtract_credits(sql), **page, period=period, periods=to_json(parts))
 
+    in_periods = sql.among("period", "$periods") if clearing.days else "true"
     zeros = listed([f"{column} = 0" for column in TALLY])
-    yield delete("credits", in_periods), page
-    yield delete("totals", f"{in_periods} AND {_NOTHING_RESERVED}"), page
-    yield (
-        f"UPDATE {sql.table('totals')} SET {zeros}, born = NULL WHERE {in_page} AND {in_periods}",
-        page,
-    )
-    yield delete("claims"), page
+    sqls = [
+        _delete(sql, "claims"),
+        _delete(sql, "credits", in_periods),
+        _delete(sql, "totals", f"{in_periods} AND {_NOTHING_RESERVED}"),
+        f"""UPDATE {sql.table("totals")} SET {zeros}, born = NULL
+            WHERE {_in_page(sql)} AND {in_periods}""",
+    ]
+    if not clearing.days:
+        sqls.append(_delete(sql, "spending"))
     if clearing.forgets:
-        yield from ((delete(table), page) for table in ("labels", "overrides", "receipts"))
-        if root in budgets:
-            yield (
-                f"DELETE FROM {sql.table('steps')} WHERE {sql.same('root', '$root')}",
-                {"root": root},
-            )
+        sqls += [_delete(sql, table) for table in ("labels", "overrides", "receipts")]
+    if clearing.forgets and root in budgets:
+        sqls.append(f"DELETE FROM {sql.table('steps')} WHERE {sql.same('root', '$root')}")
+    yield from each(sqls, **page, periods=to_json(clearing.periods))
 
 
-def _subtract_rows(sql: Dialect, condition: str, period: str, groups: str) -> str:
+def _in_page(sql: Dialect) -> str:
+    """SQLite finds the budgets by their list, and Postgres by the range around them."""
+    return f"{sql.in_range()} AND {sql.among('budget', '$budgets')}"
+
+
+def _delete(sql: Dialect, table: str, condition: str = "true") -> str:
+    return f"DELETE FROM {sql.table(table)} WHERE {_in_page(sql)} AND {condition}"
+
+
+def _take_out_rows(
+    sql: Dialect, page: dict[str, Any], days: Mapping[str, Sequence[str]]
+) -> Iterator[Statement]:
+    """Each total is updated once, for all the days that it has. They follow one another."""
+    for period in {period for periods in days.values() for period in periods}:
+        its_days = [day for day in days if period in days[day]]
+        span = {"period": period, "first_day": min(its_days), "last_day": max(its_days)}
+        yield _subtract_rows(sql, "$period", groups="budget"), page | span
+    from_hours = _subtract_rows(sql, "'H' || hour", groups="budget, hour")
+    deleting = _delete(sql, "spending", IN_TIME)
+    yield from each([from_hours, deleting], **page, first_day=min(days), last_day=max(days))
+
+
+def _subtract_rows(sql: Dialect, period: str, groups: str) -> str:
     """Take rows off each budget's total of a period, if that is stored."""
     return f"""INSERT INTO {sql.table("totals")} (budget, period, {listed(TALLY)})
         SELECT budget, {period}, {summed(TALLY, negated(TALLY))} FROM {sql.table("spending")}
-        WHERE {condition} GROUP BY {groups}
+        WHERE {_in_page(sql)} AND {IN_TIME} GROUP BY {groups}
         HAVING (SELECT true FROM {sql.table("totals")}
             WHERE {sql.same("totals.budget", "spending.budget")} AND period = {period})
         ON CONFLICT ({sql.unique("budget", "period")}) DO UPDATE SET {adding("totals", TALLY)}"""
 
 
-def _subtract_credits(sql: Dialect, condition: str) -> str:
-    """Take credits off those of `$period`."""
-    return f"""INSERT INTO {sql.table("credits")} (budget, period, {listed(CREDITS)})
-        SELECT budget, $period, {summed(CREDITS, negated(CREDITS))} FROM {sql.table("credits")}
-        WHERE {condition} GROUP BY budget
+def _subtract_credits(sql: Dialect) -> list[str]:
+    """Take the credits of `$periods` off those of `$period`."""
+    credits = sql.table("credits")
+    subtracting = f"""INSERT INTO {credits} (budget, period, {listed(CREDITS)})
+        SELECT budget, $period, {summed(CREDITS, negated(CREDITS))} FROM {credits}
+        WHERE {_in_page(sql)} AND {sql.among("period", "$periods")} GROUP BY budget
         ON CONFLICT ({sql.unique("budget", "period")}) DO UPDATE SET {adding("credits", CREDITS)}"""
+    is_used_up = "(credits_high < 0 OR credits_high = 0 AND credits_low = 0)"
+    return [subtracting, _delete(sql, "credits", f"period = $period AND {is_used_up}")]
 
 
 def forget_calls(sql: Dialect, is_whole_tree: bool) -> list[str]:

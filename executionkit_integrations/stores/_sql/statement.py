@@ -1,6 +1,6 @@
 """What goes to a database, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._values.names import storable
@@ -9,6 +9,13 @@ from .._types import Entry
 
 Statement = tuple[str, Mapping[str, Any]]  # With its parameters, of which it need not use all.
 Rows = list[tuple[Any, ...]]
+
+# A condition on the rows of `spending`.
+IN_TIME = "day BETWEEN $first_day AND $last_day AND ($hour IS NULL OR hour = $hour)"
+
+
+def each(sqls: Sequence[str], **parameters: Any) -> list[Statement]:
+    return [(sql, parameters) for sql in sqls]
 
 
 class Listing(NamedTuple):

@@ -35,7 +35,7 @@ from .._types import (
 from . import removal
 from .dialect import Dialect
 from .limbs import TALLY, listed, summed
-from .statement import Rows, Statement, indexed_run_id, microseconds
+from .statement import IN_TIME, Rows, Statement, each, indexed_run_id, microseconds
 
 # A listing reads a page of budgets at a time, and sizes each to take at most about this long.
 _PAGE_SECONDS = 0.25
@@ -77,7 +77,7 @@ class SqlStore(ABC):
         if cap is not None:
             sqls.append(f"INSERT INTO {overrides} VALUES ($budget, $high, $low)")
         high, low = divmod(cap or 0, LIMB)
-        self._change(root, *_each(sqls, budget=budget, high=high, low=low), is_durable=True)
+        self._change(root, *each(sqls, budget=budget, high=high, low=low), is_durable=True)
 
     def mark(self, root: str, account: Account, name: str, token: str) -> bool:
         sql, (budget, period) = self._sql, account
@@ -88,7 +88,7 @@ class SqlStore(ABC):
                 WHERE {sql.same("budget", "$budget")} AND period = $period AND name = $name""",
         ]
         mark = {"name": sql.encode_name(name), "token": sql.encode_name(token)}
-        marking = _each(sqls, budget=budget, period=period, until=keep_until(period), **mark)
+        marking = each(sqls, budget=budget, period=period, until=keep_until(period), **mark)
         [(is_ours,)] = self._change(root, *marking)
         return bool(is_ours)
 
@@ -97,13 +97,13 @@ class SqlStore(ABC):
 
     def forget_calls(self, root: str, keys: Keys) -> bool:
         sqls = removal.forget_calls(self._sql, is_whole_tree=keys in subtree(root))
-        [(has_more,)] = self._change(root, *_each(sqls, count=_ENTRIES_AT_ONCE, **keys._asdict()))
+        [(has_more,)] = self._change(root, *each(sqls, count=_ENTRIES_AT_ONCE, **keys._asdict()))
         return bool(has_more)
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
         if now == self._swept_to:
             return False  # One sweep covers every tree.
-        dropping = _each(removal.drop_expired(self._sql), now=now, count=DROPS_AT_ONCE)
+        dropping = each(removal.drop_expired(self._sql), now=now, count=DROPS_AT_ONCE)
         [(has_more,)] = self._change(None, *dropping)
         self._swept_to = None if has_more else now
         return bool(has_more)
@@ -152,8 +152,7 @@ class SqlStore(ABC):
         keys, deepest, first_day, last_day, hour, by = selection
         names = [name if name in by else "''" for name in ("day", "model", "step")]
         query = f"""SELECT budget, {listed(names)}, {summed(TALLY)} FROM {sql.table("spending")}
-            WHERE {sql.each_in_range()} AND {_LEVEL} <= $deepest
-            AND day BETWEEN $first_day AND $last_day AND ($hour IS NULL OR hour = $hour)
+            WHERE {sql.each_in_range()} AND {_LEVEL} <= $deepest AND {IN_TIME}
             GROUP BY {listed(["budget", *(name for name in names if name in by)])}"""
         span = {"first_day": first_day, "last_day": last_day, "hour": hour}
         for rows in self._paged(query, keys, deepest=deepest, **span):
@@ -234,10 +233,6 @@ class SqlStore(ABC):
     def _scanned(self, query: str, keys: Keys, **parameters: Any) -> Iterator[Rows]:
         """As `_paged`, for a query that gives only a few rows, however many it reads."""
         return self._paged(query, keys, **parameters)
-
-
-def _each(sqls: Sequence[str], **parameters: Any) -> list[Statement]:
-    return [(sql, parameters) for sql in sqls]
 
 
 def _page_of_journal(sql: Dialect, is_of_a_run: bool) -> str:
