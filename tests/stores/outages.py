@@ -79,6 +79,8 @@ def place_of(store, request):
         path = request.getfixturevalue("tmp_path") / "spend.db"
         return f"sqlite:///{path}", path
     server = request.getfixturevalue("server" if store == "redis" else "postgres_server")
+    if store == "postgres":  # On a busy machine, making the tables outlasts a short timeout.
+        CostTracker(store=server.url, store_timeout=60).status()
     return server.url, server
 
 

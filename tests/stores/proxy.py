@@ -1,8 +1,10 @@
-"""A loopback proxy in front of a Redis. It notes commands, and can lose replies."""
+"""Loopback proxies that note what passes, and can lose a reply."""
 
 import socket
 import threading
 from contextlib import suppress
+
+_READY_FOR_QUERY = b"Z\0\0\0\5"  # Postgres ends each reply with this, and then its status.
 
 
 def read_command(stream):
@@ -14,15 +16,12 @@ def read_command(stream):
     return command
 
 
-class Proxy:
+class _Relay:
     def __init__(self, port):
-        self.commands = []
-        self.lose_reply_to = None  # The reply to the next command with these bytes is lost.
         self.upstream = port
         self._forgotten = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.url = f"redis://127.0.0.1:{self.port}"
         self._sockets = [self._listener]
 
     def __enter__(self):
@@ -50,6 +49,40 @@ class Proxy:
                     threading.Thread(
                         target=relay, args=(client, server, latest), daemon=True
                     ).start()
+
+
+class PostgresProxy(_Relay):
+    def __init__(self, server, database):
+        super().__init__(server.port)
+        self.url = server.url_of(database).replace(f":{server.port}/", f":{self.port}/")
+        self.statuses = []  # One for each round trip. "I" says that no transaction is open.
+        self.loses_next_reply = False
+
+    def _relay_commands(self, client, server, _latest):
+        with suppress(OSError):
+            while (data := client.recv(1 << 20)) and client not in self._forgotten:
+                server.sendall(data)
+
+    def _relay_replies(self, client, server, _latest):
+        with suppress(OSError):
+            while data := server.recv(1 << 20):
+                if data[:-1].endswith(_READY_FOR_QUERY):
+                    self.statuses.append(chr(data[-1]))
+                    if self.loses_next_reply:
+                        self.loses_next_reply = False
+                        break
+                client.sendall(data)
+            client.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy(_Relay):
+    """In front of a Redis."""
+
+    def __init__(self, port):
+        super().__init__(port)
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.commands = []
+        self.lose_reply_to = None  # The reply to the next command with these bytes is lost.
 
     def _relay_commands(self, client, server, latest):
         with suppress(OSError), client.makefile("rb") as stream:

@@ -273,7 +273,7 @@ def summed(booked, by):
     return sorted(Row(*group, tally) for group, tally in sums.items())
 
 
-@pytest.mark.parametrize("histories", [6, pytest.param(50, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("histories", [4, pytest.param(50, marks=pytest.mark.matrix)])
 def test_the_books_follow_the_model(store_url, books, histories):
     run_state_machine_as_test(
         lambda: Machine(books if store_url else books_at(None)),

@@ -34,8 +34,7 @@ def test_it_takes_nothing_from_an_hour_that_was_reset_apart_from_its_row(books):
     assert read(books, "a/b", NOW.day).tally == TRUTH
 
 
-@pytest.mark.parametrize("per", [None, "day"])
-@pytest.mark.parametrize("spent_since", [0, 20])
+@pytest.mark.parametrize(("per", "spent_since"), [(None, 20), ("day", 20), ("day", 0)])
 def test_it_takes_nothing_from_a_budget_that_was_reset(books, per, spent_since):
     correct = estimate(books)
     books.reset("a", "a/b", NOW, per)

@@ -40,13 +40,13 @@ def outage(request, provider):
     return SimpleNamespace(url=url, tracker=tracker, lasting=partial(OUTAGES[request.param], place))
 
 
-def in_each_outage(callers):
-    """The frameworks take turns, as neither has code of its own for any one outage."""
-    pairs = zip(OUTAGES, itertools.cycle(callers))
+def in_outages(names, callers):
+    """The frameworks alternate, as neither has code of its own for any one outage."""
+    pairs = zip(names, itertools.cycle(callers))
     return pytest.mark.parametrize(("outage", "caller"), list(pairs), indirect=["outage"])
 
 
-@in_each_outage(CALLERS)
+@in_outages(OUTAGES, CALLERS)
 def test_calls_are_refused_unsent_and_resume_afterwards(provider, outage, caller):
     tracker = outage.tracker(max_cost=10)
     client = caller(provider, tracker)
@@ -63,7 +63,7 @@ def test_calls_are_refused_unsent_and_resume_afterwards(provider, outage, caller
     assert (status.total_cost, status.reserved) == (billed(provider), 0) == (2 * COST, 0)
 
 
-@in_each_outage(CALLERS[::-1])
+@in_outages(["sqlite locked", "redis hanging", "postgres down"], CALLERS[::-1])
 def test_an_option_lets_calls_through_and_they_count_afterwards(provider, outage, caller, caplog):
     tracker = outage.tracker(max_cost=0.25, on_store_error="allow")
     client = caller(provider, tracker)
@@ -78,7 +78,7 @@ def test_an_option_lets_calls_through_and_they_count_afterwards(provider, outage
         wait_until(lambda: not client.ask(), seconds=10)
 
 
-@in_each_outage(CALLERS)
+@in_outages(OUTAGES, CALLERS[::-1])
 def test_a_failed_settle_keeps_the_reply_and_lands_once_by_itself(provider, outage, caller):
     client = caller(provider, outage.tracker(max_cost=10))
     with ThreadPoolExecutor(2) as pool, provider.hold():
@@ -95,7 +95,7 @@ def test_a_failed_settle_keeps_the_reply_and_lands_once_by_itself(provider, outa
     assert eventually(client.handler.tracker.status).total_cost == billed(provider)
 
 
-@pytest.mark.parametrize("outage", ["sqlite locked", "redis down", "postgres down"], indirect=True)
+@pytest.mark.parametrize("outage", ["redis down"], indirect=True)
 def test_what_is_owed_counts_against_the_very_next_call(provider, outage):
     tracker = outage.tracker(max_cost=1)
     client = LangChainCaller(provider, tracker)

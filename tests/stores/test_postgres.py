@@ -17,7 +17,7 @@ from tests.redis_server import free_ports
 from tests.stores.books import NOW, balance, books_at, reserve, rows, settle
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller
 from tests.stores.helpers import eventually, in_processes, texts_of, wait_until
-from tests.stores.postgres_proxy import PostgresProxy
+from tests.stores.proxy import PostgresProxy
 
 psycopg = pytest.importorskip("psycopg")
 
@@ -179,16 +179,16 @@ def test_the_databases_own_settings_do_not_matter(shared_postgres):
     assert [row.step for row in rows(books_at(url), "a")] == [step]
 
 
-@pytest.mark.parametrize("caller", CALLERS)
-def test_a_call_is_two_round_trips_with_no_transaction_left_open(provider, proxy, caller):
+def test_a_call_is_two_round_trips_with_no_transaction_left_open(provider, proxy):
     provider.reply = REPLY
     company = CostTracker(name="acme", store=proxy.url, max_cost=10, store_timeout=30)
-    caller(provider, company).ask()
+    LangChainCaller(provider, company).ask()
     company.status()  # The hour's first cost is followed by a search for what has expired.
     proxy.statuses.clear()
-    caller(provider, company.child("new user", max_cost=1, per="day")).ask()
-    assert proxy.statuses == ["I", "I"]
-    assert company.total_cost == 2 * COST
+    for caller in CALLERS:
+        caller(provider, company.child(caller.__name__, max_cost=1, per="day")).ask()
+    assert proxy.statuses == ["I", "I"] * 2
+    assert company.total_cost == 0.3
 
 
 def test_batches_over_the_same_trees_in_other_orders_do_not_deadlock(postgres_url, run_sql):
@@ -313,14 +313,14 @@ def test_a_server_that_has_become_a_standby_is_left(postgres_url, postgres_datab
     assert settle(books, "2", "a", 1) == 2
 
 
-@pytest.mark.parametrize("is_connected", [False, True])
-def test_the_timeout_holds_for_a_frozen_server(postgres_server, is_connected):
+def test_the_timeout_holds_for_a_frozen_server(postgres_server):
+    balance(books_at(postgres_server.url), "a")  # This makes the tables, which may take longer.
     books = books_at(postgres_server.url, timeout=0.3)
-    if is_connected:
-        eventually(lambda: balance(books, "a"))
+    eventually(lambda: balance(books, "a"))
     postgres_server.freeze()
     try:
-        for use in (lambda: settle(books, "call", "a", 1), lambda: balance(books, "a")):
+        # The read has a connection already, and the write has to make one.
+        for use in (lambda: balance(books, "a"), lambda: settle(books, "call", "a", 1)):
             with pytest.raises(StoreUnavailableError, match=r"did not answer in 0\.3 s"):
                 use()
     finally:
