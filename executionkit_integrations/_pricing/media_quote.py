@@ -5,7 +5,7 @@ from .._values.errors import UnknownModelError
 from .._values.usage import CallUsage, Reply
 from .price import Price, Priced, doubted, try_cost
 from .price_list import PriceList
-from .quote import Quote
+from .quote import Quote, doubt_about_fields
 
 # For each kind, the rate of its medium, and the count that this is all of unless a reply splits it.
 _MEDIUM = {
@@ -49,7 +49,7 @@ class MediaQuote(Quote):
             priced += price.doubt_about_images(counted)
             for each in reply.passes:
                 priced += self._pass(each, self._model, price)
-            return self._with_unknown_fields(priced, reply), price.key
+            return priced + doubt_about_fields(reply), price.key
         if price.has_rate("per_request") or price.is_free:
             return Priced(self._fees(price), exact=price.is_free), price.key
         warning = (

@@ -1,10 +1,10 @@
 """What a call's usage costs at one model's rates."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import Protocol
 
 from .._values.money import EXACT, to_units
 from .._values.usage import CallUsage
@@ -64,28 +64,35 @@ class NoPriceError(Exception):
     """A pricing function gave no price."""
 
 
-class Price(Protocol):
+class Price(ABC):
+    """What the user gave under one key. The defaults are those of a price with no `Rates`."""
+
     key: str
-    is_free: bool
-    takes_stated_cost: bool
+    is_free = False
+    takes_stated_cost = False
 
-    def has_rate(self, name: str) -> bool:
-        """Whether the user gave this keyword of `Rates`."""
-
-    def doubt_about_images(self, usage: CallUsage) -> Priced:
-        """Chat models bill input images as text, but embedding and image models do not."""
-
+    @abstractmethod
     def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         """The price of a call, or of one pass inside it, which pays no fee for the request."""
 
-    def router_fee(self, input_tokens: int) -> int:
-        """What this model charges for passing so much input on to another."""
-
+    @abstractmethod
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
         """The cost if every token were of the dearest kind."""
 
+    def has_rate(self, name: str) -> bool:
+        """Whether the user gave this keyword of `Rates`."""
+        return False
 
-class RatePrice:
+    def doubt_about_images(self, usage: CallUsage) -> Priced:
+        """Chat models bill input images as text, but embedding and image models do not."""
+        return Priced(0)
+
+    def router_fee(self, input_tokens: int) -> int:
+        """What this model charges for passing so much input on to another."""
+        return 0
+
+
+class RatePrice(Price):
     """`Rates` as integers. `base` is the price of the model, if these are one of its tiers."""
 
     def __init__(self, key: str, rates: Rates, base: "RatePrice | None" = None) -> None:
@@ -119,7 +126,7 @@ class RatePrice:
         self._dearest_factor = math.prod(each for each in self._factors.values() if each > 1)
         nested = (*self._long_context.values(), *self._tiers.values())
         may_cost = any(self._given.values()) or rates.stated_cost
-        self.is_free: bool = not may_cost and all(price.is_free for price in nested)
+        self.is_free = not may_cost and all(price.is_free for price in nested)
 
     def has_rate(self, name: str) -> bool:
         return name in self._given
@@ -135,14 +142,11 @@ class RatePrice:
             if usage.input_tokens > threshold:
                 price = dearer
         tokens = _tokens_by_rate(usage)
-        token_cost = 0
-        for name, count in tokens.items():
-            token_cost += count * price._rates[name]
+        token_cost = sum(count * price._rates[name] for name, count in tokens.items())
         fine = token_cost * factor + usage.searches * price._rates["per_search"]
         if not is_pass:
             fine += price._rates["per_request"]
-        if usage.searches or not price._left_out.isdisjoint(tokens):
-            warnings += price._missing_rates(tokens | {"per_search": usage.searches})
+        warnings += price._missing_rates(tokens | {"per_search": usage.searches})
         return Priced(_round(fine), not warnings, tuple(warnings))
 
     def router_fee(self, input_tokens: int) -> int:
@@ -204,30 +208,18 @@ class RatePrice:
         )
 
 
-class FunctionPrice:
+class FunctionPrice(Price):
     """The user's own pricing function."""
-
-    is_free = False
-    takes_stated_cost = False
 
     def __init__(self, key: str, function: PricingFunction) -> None:
         self.key = key
         self._function = function
-
-    def has_rate(self, name: str) -> bool:
-        return False
-
-    def doubt_about_images(self, usage: CallUsage) -> Priced:
-        return Priced(0)
 
     def cost(self, model: str, usage: CallUsage, is_pass: bool = False) -> Priced:
         try:
             return Priced(to_units(self._function(model, usage), "a pricing function's result"))
         except Exception as error:
             raise NoPriceError(type(error).__name__) from error
-
-    def router_fee(self, input_tokens: int) -> int:
-        return 0
 
     def worst_case(self, model: str, input_tokens: int, output_tokens: int) -> int:
         plain = CallUsage(input_tokens, output_tokens)

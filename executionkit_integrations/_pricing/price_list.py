@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from os import PathLike
 
 from .._providers.models import is_on_bedrock, is_reranker
-from .._values.errors import UnknownModelError
 from .._values.money import Amount
 from .price import ANY_MODEL, FunctionPrice, Price, RatePrice
 from .rates import PricingFunction, Rates, parse_token_rate
@@ -118,18 +117,8 @@ class PriceList:
         """Whether the user meant this price for this model too."""
         return price is self._for_embeddings or _rank(price.key, model) is not None
 
-    def unknown_model(self, model: str) -> UnknownModelError:
-        if not model:
-            return UnknownModelError(
-                "The model does not give its name, so no rate fits and the call was not sent. "
-                "Add input_rate and output_rate, which cover unlisted models."
-            )
-        keys = ", ".join(map(repr, list(self._listed)[:8])) + ", ..." * (len(self._listed) > 8)
-        return UnknownModelError(
-            f"No rate for model {model!r}, so the call was not sent. Rates exist for: {keys}. "
-            f"Add rates[{model!r}] = Rates.per_million(input=..., output=...) with your "
-            "provider's prices."
-        )
+    def keys_in_words(self) -> str:
+        return ", ".join(map(repr, list(self._listed)[:8])) + ", ..." * (len(self._listed) > 8)
 
 
 def _rank(key: str, name: str) -> tuple[int, ...] | None:

@@ -78,7 +78,7 @@ class Quote:
         """The price of a reply that has usage. It is an estimate if the reply has a doubt."""
         total = reply.total_usage or CallUsage()
         price = self._find(reply)
-        stating = _taking_stated_cost(price, self._price)
+        stating = next((p for p in (price, self._price) if p and p.takes_stated_cost), None)
         if stating and total.stated_cost is not None:
             priced = Priced(to_units(total.stated_cost, "the stated cost"))
             key: str | None = stating.key
@@ -115,10 +115,15 @@ class Quote:
         return self._model if keeps_its_price else reply.model
 
     def _no_rate(self) -> UnknownModelError:
-        if not self._embedding:
-            return self._prices.unknown_model(self._model)
-        subject, advice = _embedding_without_a_rate(self._model)
-        return UnknownModelError(f"{subject} has no rate, so the call was not sent. {advice}")
+        if self._embedding:
+            subject, advice = _embedding_without_a_rate(self._model)
+            return UnknownModelError(f"{subject} has no rate, so the call was not sent. {advice}")
+        if self._model:
+            cause = f"No rate for model {self._model!r}, so the call was not sent."
+            cause += f" Rates exist for: {self._prices.keys_in_words()}."
+        else:
+            cause = "The model does not give its name, so no rate fits and the call was not sent."
+        return UnknownModelError(f"{cause} {_how_to_price(self._model)}")
 
     def _from_rates(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
         """The sum of a reply's parts, and the key that priced the model that answered."""
@@ -132,12 +137,7 @@ class Quote:
             priced += Priced(self._price.router_fee(usage.input_tokens))
         if price and self._embedding:
             priced += price.doubt_about_images(usage)
-        return self._with_unknown_fields(priced, reply), key
-
-    def _with_unknown_fields(self, priced: Priced, reply: Reply) -> Priced:
-        for name in reply.unknown_fields:
-            priced += doubted(_unknown_field(name))
-        return priced
+        return priced + doubt_about_fields(reply), key
 
     def _answer(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
         asked, served = self._model, reply.model or self._model
@@ -201,22 +201,17 @@ class Quote:
             name = quoted_model(model)
             failed = f"The pricing function failed on a reply from {name}; it is estimated."
             return plain + doubted(failed)
-        if not model:
-            return doubted(
-                "A call to an unnamed model has no price, so its tokens are counted but cost "
-                "nothing. Add input_rate and output_rate, which cover unlisted models."
-            )
         return doubted(
-            f"A call to {model!r} has no price, so its tokens are counted but cost nothing. "
-            f"Add rates[{model!r}] = Rates.per_million(input=..., output=...)."
+            f"A call to {quoted_model(model)} has no price, so its tokens are counted but cost "
+            f"nothing. {_how_to_price(model)}"
         )
 
 
-def _taking_stated_cost(*prices: Price | None) -> Price | None:
-    for price in prices:
-        if price and price.takes_stated_cost:
-            return price
-    return None
+def _how_to_price(model: str) -> str:
+    if not model:
+        return "Add input_rate and output_rate, which cover unlisted models."
+    rates = "Rates.per_million(input=..., output=...)"
+    return f"Add rates[{model!r:.200}] = {rates} with your provider's prices."
 
 
 def _embedding_without_a_rate(model: str) -> tuple[str, str]:
@@ -231,15 +226,17 @@ def _embedding_without_a_rate(model: str) -> tuple[str, str]:
 def _no_rate_of_its_own(model: str, charged: Price) -> str:
     return (
         f"Model {model!r:.200} did the work of a call but has no rate, so it was charged as "
-        f"{charged.key!r}. Add rates[{model!r:.200}] = Rates.per_million(input=..., output=...)."
+        f"{charged.key!r}. {_how_to_price(model)}"
     )
 
 
-def _unknown_field(name: str) -> str:
-    return (
+def doubt_about_fields(reply: Reply) -> Priced:
+    warnings = tuple(
         f"A reply reports {name!r:.100}, which no rate covers, so its cost is an estimate. "
         "If your provider bills for that, add the amount with tracker.charge()."
+        for name in reply.unknown_fields
     )
+    return Priced(0, exact=not warnings, warnings=warnings)
 
 
 def _no_stated_cost(price: Price) -> str:

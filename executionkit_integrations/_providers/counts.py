@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from .._values.usage import CallUsage, Reply
@@ -47,17 +46,16 @@ def read_counts(
         return Reply(unknown_fields=unknown_fields(flat))
     others = {path: value for path, value in flat.items() if path not in shape.known_paths}
     try:
-        counts: dict[str, Any] = _counts_in(flat, shape)
+        counts = {name: _evaluate(formula, flat) for name, formula in shape.counts.items()}
         total = _count(flat.get(shape.total, 0))
-    except (ValueError, OverflowError):
+    except ValueError:
         return Reply(doubt=_UNREADABLE)
     counts["searches"] = counts.get("searches") or searches
-    unknown: tuple[str, ...] = ()
-    if others:
-        unknown = unknown_fields(others)
-        tiers = [*tiers, *(others[name] for name in TIERS if name in others)]
-        counts["stated_cost"] = _stated_cost(others)
-    counted = CallUsage(**counts, service_tiers=_tier_names(tiers))
+    unknown = unknown_fields(others)
+    tiers = [*tiers, *(others[name] for name in TIERS if name in others)]
+    counted = CallUsage(
+        **counts, service_tiers=_tier_names(tiers), stated_cost=_stated_cost(others)
+    )
     counted, adds_up = _reconcile(counted, total, shape)
     has_tokens = counted.input_tokens or counted.output_tokens
     if not (has_tokens or counted.searches or counted.stated_cost):
@@ -84,13 +82,8 @@ def usage_kept_apart(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     """The paths of these that hold a count or cost, unless they are known to be harmless."""
-    paths = [path for path, value in flat.items() if not _is_harmless(path) and amount(value)]
+    paths = [path for path, value in flat.items() if amount(value) and not HARMLESS.fullmatch(path)]
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
-
-
-@lru_cache(maxsize=512)
-def _is_harmless(path: str) -> bool:
-    return HARMLESS.fullmatch(path) is not None
 
 
 def has_counts(usage: Mapping[str, Any]) -> bool:
@@ -105,29 +98,15 @@ def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
     return None
 
 
-def _counts_in(flat: Mapping[str, Any], shape: Shape) -> dict[str, int]:
-    """By the fields of `CallUsage`. Those whose terms are all zero or absent are left out."""
-    counts = {}
-    for path, value in flat.items():
-        if value:
-            for name in shape.counts_by_path.get(path, ()):
-                counts[name] = _evaluate(shape.counts[name], flat)
-    return counts
-
-
 def _evaluate(formula: str, flat: Mapping[str, Any]) -> int:
     for alternative in formula.split("|"):
-        count = 0
-        for path in alternative.split("+"):
-            count += _count(flat.get(path, 0))
+        count = sum(_count(flat[path]) for path in alternative.split("+") if path in flat)
         if count:
             return count
     return 0
 
 
 def _count(value: Any) -> int:
-    if type(value) is int and 0 <= value <= _LARGEST_COUNT:
-        return value
     number = amount(value or 0)
     if number is None or number > _LARGEST_COUNT or not number.is_integer():
         raise ValueError("not a count")
@@ -158,9 +137,7 @@ def _reconcile(usage: CallUsage, total: int, shape: Shape) -> tuple[CallUsage, b
         adds_up = False
     if usage.audio_output_tokens + usage.image_output_tokens > outputs:
         adds_up = False
-    if (inputs, outputs) != (usage.input_tokens, usage.output_tokens):
-        usage = usage._replace(input_tokens=inputs, output_tokens=outputs)
-    return usage, adds_up
+    return usage._replace(input_tokens=inputs, output_tokens=outputs), adds_up
 
 
 def _with_iterations(

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from . import media
-from .fields import LISTS, MAPPINGS, part
+from .fields import part
 from .tokens import Tokenizer, count_tokens, tokenize
 
 HIDDEN_PROMPT_TOKENS = 1000
@@ -49,10 +49,10 @@ class Content:
             self.texts.append(value)
         elif isinstance(value, list) and value and all(type(item) is int for item in value):
             self.add_tokens(len(value), len(value))  # OpenAI's APIs take a text as its tokens too.
-        elif isinstance(value, LISTS):
+        elif isinstance(value, list | tuple):
             for item in value:
                 self.add(item)
-        elif isinstance(value, MAPPINGS):
+        elif isinstance(value, Mapping):
             self._add_block(value)
         elif isinstance(value, bytes):
             self.add_media("file")
@@ -80,15 +80,14 @@ class Content:
         self.add_tokens(*_MEDIA_TYPES.get(kind, _FILE))
 
     def note_caching(self, block: Any) -> None:
-        control = part(block, "cache_control")
-        if control and part(control, "ttl") == "1h":
+        if part(part(block, "cache_control"), "ttl") == "1h":
             self.caches_for_an_hour = True
 
     def with_only(self, texts: list[str]) -> "Content":
         """These of its texts, each in a message of its own, with all of its media."""
-        part = Content(texts, min(len(texts), self.messages))
-        part.add_tokens(self._likely_other_tokens, self._most_other_tokens)
-        return part
+        kept = Content(texts, min(len(texts), self.messages))
+        kept.add_tokens(self._likely_other_tokens, self._most_other_tokens)
+        return kept
 
     def most_tokens(self, tokenizer: Tokenizer | None = None, margin: float | None = None) -> int:
         """The most input that this can be billed as.

@@ -1,6 +1,5 @@
 """Reading a provider's data, whether it is wire JSON or an SDK's object, in any letter case."""
 
-import math
 import re
 from collections.abc import Mapping
 from enum import Enum
@@ -14,28 +13,21 @@ _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 # A list of counts names each item by one of these fields, as in [{"modality": "AUDIO", ...}].
 _ITEM_NAMES = ("modality", "ttl")
 _DEEPEST = 6
-# The concrete types come first, as a test against an abstract class is ten times slower.
-MAPPINGS = (dict, Mapping)
-_SCALARS = (int, float, str, Number)
-LISTS = (list, tuple)
-_WITHOUT_FIELDS = (type(None), str, Enum, type)
 
 
 def part(source: Any, name: str) -> Any:
     """A dict's item or an object's attribute; None if it has none."""
-    if isinstance(source, MAPPINGS):
+    if isinstance(source, Mapping):
         return source.get(name)
     return getattr(source, name, None)
 
 
 def fields_of(source: Any) -> Mapping[str, Any]:
     """A dict as it is, or an object's fields. Anything else has none."""
-    if isinstance(source, dict):
-        return source
-    if isinstance(source, _WITHOUT_FIELDS):
-        return {}
     if isinstance(source, Mapping):
         return source
+    if isinstance(source, str | Enum | type):
+        return {}
     fields: dict[str, Any] = getattr(source, "__dict__", {})
     # Pydantic keeps the fields that an SDK does not know, such as OpenRouter's cost, apart.
     extras = getattr(source, "__pydantic_extra__", None) if fields else None
@@ -56,7 +48,7 @@ def given_fields(source: Any) -> dict[str, Any]:
 def values_at(source: Any, path: str) -> list[Any]:
     """Each value at a path of snake-case names joined by dots. Lists are looked through."""
     found = []
-    if isinstance(source, LISTS):
+    if isinstance(source, list | tuple):
         for item in source:
             found += values_at(item, path)
     elif path:
@@ -70,11 +62,13 @@ def values_at(source: Any, path: str) -> list[Any]:
 
 
 class Paths:
-    """Several places in which to look, among fields whose own names are in snake case already."""
+    """Several places in which to look, among fields whose own names are in snake case already.
+
+    Unlike `values_at`, it need not go through all the fields, which counts in a stream's events.
+    """
 
     def __init__(self, *paths: str) -> None:
         self._paths = [path.partition(".") for path in paths]
-        self.first_names = frozenset(name for name, _, _ in self._paths)
 
     def values(self, fields: Mapping[str, Any]) -> list[Any]:
         found = []
@@ -85,10 +79,7 @@ class Paths:
 
     def text(self, fields: Mapping[str, Any]) -> str:
         """The first text found; "" if there is none."""
-        for value in self.values(fields):
-            if value and isinstance(value, str):
-                return value
-        return ""
+        return text_at(self.values(fields), "")
 
 
 def text_at(source: Any, *paths: str) -> str:
@@ -108,7 +99,7 @@ def amount(value: Any) -> float | None:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) and 0 <= number <= LARGEST_AMOUNT else None
+    return number if 0 <= number <= LARGEST_AMOUNT else None
 
 
 def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
@@ -120,16 +111,14 @@ def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
         if value is None:
             continue
         path = prefix + snake_case(name)
-        if type(value) is int:
-            flat[path] = value
-        elif isinstance(value, LISTS):
+        if isinstance(value, list | tuple):
             flat |= _flatten_items(value, path)
         elif isinstance(value, Enum):
             flat[path] = value.value
-        elif isinstance(value, dict) or not isinstance(value, _SCALARS):
-            flat |= flatten(value, f"{path}.")
-        else:
+        elif isinstance(value, str | Number):
             flat[path] = value
+        else:
+            flat |= flatten(value, f"{path}.")
     return flat
 
 

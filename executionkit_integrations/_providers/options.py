@@ -9,7 +9,7 @@ from typing import Any
 
 from .estimate import Content
 from .extras import BACKGROUND, OPTIONS_WITH_EXTRAS, WEB_SEARCH
-from .fields import MAPPINGS, amount, fields_of, snake_case, text_at, values_at
+from .fields import amount, fields_of, snake_case, text_at, values_at
 
 LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
@@ -127,9 +127,8 @@ class Options:
         A framework's options also hold clients, keys and addresses, which are never sent as input.
         """
         content.note_caching(self._fields)
+        self.note_extras(content)
         for name, value in self._given:
-            if name in OPTIONS_WITH_EXTRAS:
-                content.extras.append((name, value))
             if name in _SCHEMAS and value:
                 _add_schema(content, value)
             elif name in _CONTENT:
@@ -146,11 +145,8 @@ class Options:
 
     def _largest(self, names: tuple[str, ...]) -> int:
         """The largest count among the options of these names; 0 if none is set."""
-        largest = 0
-        for name, value in self._given:
-            if name in names:
-                largest = max(largest, math.ceil(amount(value) or 0))
-        return largest
+        counts = [amount(value) or 0 for name, value in self._given if name in names]
+        return math.ceil(max(counts, default=0))
 
 
 def model_name(options: Any) -> str:
@@ -175,7 +171,7 @@ def with_limit(options: Mapping[str, Any], limit: int) -> dict[str, Any]:
 
 def _add_messages(content: Content, messages: list[Any]) -> None:
     for message in messages:
-        if isinstance(message, MAPPINGS):
+        if isinstance(message, Mapping):
             content.messages += 1
             content.add_message(message)
         else:

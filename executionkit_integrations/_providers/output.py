@@ -39,11 +39,9 @@ def output_text(reply: Any) -> str:
     """What a whole reply holds, or one event adds, of text, reasoning and tools' arguments."""
     try:
         reply = unwrap(reply)
-        kind = fields_of(reply).get("type")
-        is_responses_event = isinstance(kind, str) and kind.startswith("response.")
-        if is_responses_event and not str(kind).endswith(".delta"):
-            return ""  # These events repeat what the deltas said.
-        if is_responses_event and ".audio.delta" in str(kind):
+        kind = str(fields_of(reply).get("type"))
+        # Of the Responses API's events, all but the deltas repeat what the deltas said.
+        if kind.startswith("response.") and (not kind.endswith(".delta") or ".audio.delta" in kind):
             return ""
         return "".join(_texts(reply, 0))
     except Exception:

@@ -11,7 +11,7 @@ from .fields import Paths, amount, fields_of, flatten, given_fields, part, text_
 from .output import output_text, shows_output, unwrap
 from .shapes import BILLED_REFUSALS
 from .tokens import count_tokens
-from .tools import FIELDS_OF_TOOLS, ToolUse
+from .tools import ToolUse
 
 # Fields of an event that hold the reply, or the part of it that has the usage.
 _ENVELOPES = ("message", "response", "delta", "x_groq", "message_stop")
@@ -82,16 +82,9 @@ _OTHER_LETTERS = "|".join(each[1:] for each in _ALTERNATIVES)
 _MATTERS = re.compile(f'"[{_FIRST_LETTERS}](?:{_OTHER_LETTERS})'.encode())
 
 
-def may_matter(raw: bytes) -> bool:
-    """Whether a stream's event can tell `ReplyReader` anything. Most need not be parsed."""
-    return _MATTERS.search(raw) is not None
-
-
-def read_reply(
-    body: Any, asked: str = "", kind: Kind = "chat", is_deployment: bool = False
-) -> Reply:
+def read_reply(body: Any, asked: str = "", is_deployment: bool = False) -> Reply:
     """Read a whole reply, or one event of a stream. The other arguments are `ReplyReader`'s."""
-    return ReplyReader(asked, kind, is_deployment).read_whole(body)
+    return ReplyReader(asked, is_deployment=is_deployment).read_whole(body)
 
 
 def is_litellm_cache_hit(response: Any) -> bool:
@@ -159,12 +152,12 @@ class ReplyReader:
                 self._cost_in_header = amount(value)
 
     def wants(self, raw: bytes) -> bool:
-        """Whether to feed a stream's event.
+        """Whether to feed a stream's event. Most tell nothing, and need not be parsed.
 
         An error is free only before any output, so all are wanted until the model has begun.
         """
         self._sees_the_start = True
-        return not self._has_output or may_matter(raw)
+        return not self._has_output or _MATTERS.search(raw) is not None
 
     def is_only_a_running_total(self, raw: bytes) -> bool:
         """Whether the next such event makes this one needless. Gemini's each have their counts."""
@@ -211,8 +204,7 @@ class ReplyReader:
                 self._has_output = shows_output(outer)
             for fields in parts:
                 self._note_names(fields)
-                if not FIELDS_OF_TOOLS.isdisjoint(fields):
-                    self._tools.note(fields)
+                self._tools.note(fields)
                 self._note_refusals(fields)
                 self._note_usage(fields, outer)
         except Exception:
@@ -352,7 +344,7 @@ def _as_embedding(usage: CallUsage) -> CallUsage:
 
 def _other_media_in(usage: Mapping[str, Any]) -> tuple[str, ...]:
     counted = [path for path, value in flatten(usage).items() if amount(value)]
-    return tuple(path for path in counted if _OTHER_MEDIA.search(path))
+    return tuple(filter(_OTHER_MEDIA.search, counted))
 
 
 def _is_event(body: Any) -> bool:

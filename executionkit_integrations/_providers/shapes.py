@@ -33,16 +33,8 @@ class Shape:
 
     @cached_property
     def known_paths(self) -> frozenset[str]:
-        return frozenset((*self.counts_by_path, self.total, *self.harmless))
-
-    @cached_property
-    def counts_by_path(self) -> dict[str, list[str]]:
-        """For each path, the counts that it is a term of."""
-        found: dict[str, list[str]] = {}
-        for count, formula in self.counts.items():
-            for path in re.split(r"[|+]", formula):
-                found.setdefault(path, []).append(count)
-        return found
+        terms = re.split(r"[|+]", "|".join(self.counts.values()))
+        return frozenset((*terms, self.total, *self.harmless))
 
 
 _SEARCHES = (

@@ -37,11 +37,6 @@ _BILLED_CONTEXT = Paths(
 _CONTEXT = "tool_use_prompt_token_count"
 _MIXED_CONTEXT = "its usage does not tell free search results from other tools' billed ones."
 _MOST_QUERIES = 1000
-# A reply that has none of these has used no tool.
-FIELDS_OF_TOOLS = _QUERIES.first_names.union(
-    ("output", "tool_usage", "svg_usage"),
-    *(paths.first_names for paths in _FIELDS_WITH_A_FEE.values()),
-)
 
 
 class ToolUse:

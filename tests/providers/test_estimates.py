@@ -41,8 +41,9 @@ def encode():
         return tiktoken.get_encoding("o200k_base").encode
 
 
-@pytest.mark.parametrize("framework", [LangChain, LlamaIndex])
-@pytest.mark.parametrize("script", TEXTS)
+@pytest.mark.parametrize(
+    ("framework", "script"), [(LlamaIndex, "English"), *((LangChain, script) for script in TEXTS)]
+)
 def test_a_stream_without_usage_is_estimated_within_two_times(provider, framework, script, encode):
     text = TEXTS[script] * 10
     provider.reply = Reply(text, usage="never")

@@ -15,6 +15,10 @@ from tests.wire.helpers import cost_warnings
 
 both_frameworks = pytest.mark.parametrize("framework", [LangChain, LlamaIndex])
 whole_and_streamed = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+# The counts are read from the HTTP reply, so the other two pairings would show nothing more.
+two_ways = pytest.mark.parametrize(
+    ("framework", "streamed"), [(LangChain, True), (LlamaIndex, False)]
+)
 
 CHEAP = Rates.per_million(input=1, output=2, cache_read=1)
 DEAR = Rates.per_million(input=10, output=20)
@@ -88,8 +92,7 @@ def test_another_model_with_no_key_is_charged_as_the_one_asked_for(charge, frame
     assert "rates['gpt-4o-mini']" in warning
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize("others", [{}, {"gpt-4": Rates.per_million(input=30, output=60)}])
 def test_an_azure_deployments_key_is_its_price(charge, framework, others, streamed):
     rates = {"my-deployment": Rates.per_million(input=10, output=30), **others}
@@ -140,8 +143,7 @@ def test_a_gateways_prefix_does_not_hide_a_key(charge, framework):
     assert charge(framework, api, reply, rates, model="openai/gpt-4o") == (0.0012, True, [])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize("api", ["openai_chat", "ollama"])
 def test_cache_reads_are_exact_only_with_their_rate(charge, framework, api, streamed):
     reply = tokens(cache_read_tokens=900)
@@ -176,8 +178,7 @@ def test_a_routers_stated_cost_beats_the_rates_of_the_model_that_answered(charge
     assert charge(framework, "openai_chat", reply, rates) == (0.5, True, [])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize(
     ("api", "usage", "name"),
     [
@@ -195,8 +196,7 @@ def test_an_unknown_count_is_named_once(charge, framework, api, usage, name, str
     assert name in warning
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize(
     "usage",
     [
@@ -237,8 +237,7 @@ def test_counts_that_do_not_add_up_are_an_estimate(charge, framework, api, usage
     assert "do not add up" in warning
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize(
     ("api", "fields", "tier"),
     [
@@ -256,8 +255,7 @@ def test_a_tier_is_priced_wherever_it_is_named(charge, framework, api, fields, t
     assert charge(framework, api, tokens(**fields), rates, streamed) == (0.0024, True, [])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 def test_long_lived_cache_writes_have_their_own_rate(charge, framework, streamed):
     lifetimes = {"ttl_12h_tokens": 600, "ttl_30m_tokens": 200}
     writes = {
@@ -289,8 +287,7 @@ def test_cached_audio_has_its_own_rate(charge, framework):
     assert charge(framework, "gemini", Reply(stated_usage=usage), rates) == (0.00114, True, [])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 def test_the_image_tool_is_priced_as_its_own_model(charge, framework, streamed):
     drawn = {
         "input_tokens": 50,
@@ -337,8 +334,7 @@ def test_a_shell_has_a_fee_only_where_openai_hosts_it(charge, framework, environ
     assert ["shell_call" in each for each in warned] == ([] if is_exact else [True])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize(
     ("grounding", "name"),
     [
@@ -369,8 +365,7 @@ def test_gemini_bills_searches_by_its_generation(charge, framework, model, cost)
     assert charge(framework, "gemini", tokens(searches=3), rates, model=model) == (cost, True, [])
 
 
-@both_frameworks
-@whole_and_streamed
+@two_ways
 @pytest.mark.parametrize(
     ("tools", "cost", "is_exact"),
     [

@@ -1,18 +1,13 @@
 """The price of images and audio, from what OpenAI's client sends and gets."""
 
-import json
-
 import openai
 import pytest
 import requests
 
 from executionkit_integrations import Rates, UnknownModelError
-from executionkit_integrations._pricing.media_quote import MediaQuote
-from executionkit_integrations._pricing.price_list import PriceList
-from executionkit_integrations._providers.apis import find_api
-from executionkit_integrations._providers.media_requests import form_fields, media_request
-from executionkit_integrations._providers.replies import read_reply
 from tests.loopback import Reply
+from tests.providers.drivers import LangChain
+from tests.wire.helpers import cost_warnings
 
 FILE = ("file.bin", b'name="model"')
 BY_TOKENS = Rates.per_million(input=5, output=40)
@@ -29,26 +24,17 @@ CALLS = {
 
 
 @pytest.fixture
-def quoted(provider):
-    """Makes a call. Returns its quote and its reply, as the watcher would have them."""
+def charge(provider):
+    """Makes a call. Returns its record, and its warnings."""
 
-    def call(name, rates, **given):
-        seen = []
-        hooks = {
-            "request": [lambda request: seen.append(form_fields(request.stream))],
-            "response": [seen.append],
-        }
-        with openai.DefaultHttpxClient(event_hooks=hooks) as http:
-            CALLS[name](
-                openai.OpenAI(base_url=provider.openai_url, api_key="k", http_client=http), **given
-            )
-        [form, response], [sent] = seen, provider.requests
-        api, body = find_api(sent.path), form or sent
-        assert (form is None) == ("json" in sent.headers["content-type"])
-        media = media_request(api.kind, body)
-        quote = MediaQuote(PriceList(1e-6, 1e-6, 1e-6, rates), api.model(sent.path, body), media)
-        is_json = response.headers["content-type"] == "application/json"
-        return quote, read_reply(json.loads(response.content) if is_json else None, kind=api.kind)
+    def call(name, rates, max_cost=None, **given):
+        flat = {"input_rate": 1e-6, "output_rate": 1e-6, "embedding_rate": 1e-6}
+        handler = LangChain.handler(rates=rates, max_cost=max_cost, **flat)
+        client = openai.OpenAI(base_url=provider.openai_url, api_key="k")
+        with cost_warnings() as warned, handler, client:
+            CALLS[name](client, **given)
+        [record] = handler.tracker.calls()
+        return record, warned
 
     return call
 
@@ -85,14 +71,12 @@ def quoted(provider):
     ],
 )
 def test_counts_set_the_price_or_else_the_fee(
-    provider, quoted, name, model, rates, parts, cost, is_exact, missing
+    provider, charge, name, model, rates, parts, cost, is_exact, missing
 ):
     provider.reply = Reply(input_tokens=1000, output_tokens=1000, **parts)
-    quote, reply = quoted(name, {model: rates}, model=model)
-    priced = quote.cost(reply)
-    assert (priced.tally.cost, not priced.tally.estimated) == (round(cost * 1e12), is_exact)
-    assert [missing in each for each in priced.warnings] == ([True] if missing else [])
-    assert priced.tally.cost <= quote.worst_case()
+    record, warned = charge(name, {model: rates}, max_cost=10, model=model)
+    assert (float(record.cost), not record.estimated) == (cost, is_exact)
+    assert [missing in each for each in warned] == ([True] if missing else [])
 
 
 @pytest.mark.parametrize(
@@ -103,16 +87,17 @@ def test_counts_set_the_price_or_else_the_fee(
         ("draw", {}, "image"),
     ],
 )
-def test_chat_and_embedding_rates_never_price_them(quoted, name, given, key):
-    quote, reply = quoted(name, {"gpt-*": BY_TOKENS}, **given)
+def test_chat_and_embedding_rates_never_price_them(provider, charge, name, given, key):
+    rates = {"gpt-*": BY_TOKENS}
     with pytest.raises(UnknownModelError, match=rf"Add rates\['{key}'\]"):
-        quote.worst_case()
-    priced = quote.cost(reply)
-    assert (priced.tally.cost, priced.rate_key, len(priced.warnings)) == (0, None, 1)
+        charge(name, rates, max_cost=10, **given)
+    assert not provider.requests
+    record, warned = charge(name, rates, **given)
+    assert (record.cost, record.rate_key, len(warned)) == (0, None, 1)
 
 
-def test_a_form_is_read_from_its_bytes():
-
-    form = {"data": {"model": "whisper-1", "n": 2}, "files": {"file": FILE}}
-    body = requests.Request("POST", "http://localhost/", **form).prepare().body
-    assert form_fields(body) == {"model": "whisper-1", "n": "2"}
+def test_a_form_is_read_from_its_bytes(provider):
+    url = f"{provider.openai_url}/audio/transcriptions"
+    with LangChain.handler(rates={"whisper-1": BY_THE_PIECE}) as handler:
+        requests.post(url, data={"model": "whisper-1"}, files={"file": FILE}, timeout=10)
+    assert handler.tracker.total_cost == 0.04

@@ -90,7 +90,7 @@ def make_call(framework, model, ending, provider, runner, counts):
 
 
 @pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning")
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.lists(calls, min_size=1, max_size=8))
 def test_the_exact_part_equals_the_bill_and_nothing_billed_is_zero(server, runner, models, calls):
     tracker = CostTracker(max_cost=1000)

@@ -13,8 +13,8 @@ from executionkit_integrations._pricing.quote import Quote
 from executionkit_integrations._providers import limits, stream_usage
 from executionkit_integrations._providers.apis import find_api
 from executionkit_integrations._providers.evidence import has_evidence
-from executionkit_integrations._providers.history import new_tool_results
 from executionkit_integrations._providers.options import Options
+from executionkit_integrations._providers.tool_results import new_tool_results
 from tests.loopback import Reply, runaway
 from tests.loopback import langchain_models as models
 

@@ -13,7 +13,7 @@ from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._providers.models import is_same_model
 from executionkit_integrations._providers.options import Options
 from executionkit_integrations._providers.output import output_text
-from executionkit_integrations._providers.replies import ReplyReader, may_matter, read_reply
+from executionkit_integrations._providers.replies import ReplyReader, read_reply
 
 VERTEX = "/v1/projects/p/locations/l/publishers"
 LONG = "x" * 50_000
@@ -200,7 +200,7 @@ def test_a_model_is_known_under_its_other_names(asked, served, is_same):
     ],
 )
 def test_embeddings_and_rerankers_are_read(kind, body, usage):
-    reply = read_reply(body, kind=kind)
+    reply = ReplyReader(kind=kind).read_whole(body)
     assert (reply.usage, reply.doubt, reply.unknown_fields) == (usage, "", ())
 
 
@@ -268,17 +268,23 @@ def test_the_users_own_labels_are_not_the_providers_word():
     assert (reply.model, reply.usage) == ("big", CallUsage(9))
 
 
+def is_parsed_mid_stream(event):
+    reader = ReplyReader()
+    reader.feed({"choices": [{"delta": {"content": "Hi"}}]})
+    return reader.wants(json.dumps(event).encode())
+
+
 def test_a_chunk_of_text_need_not_be_parsed():
     choice = {"delta": {"content": 'Say "usage": {'}, "finish_reason": None}
-    assert not may_matter(json.dumps({"choices": [choice], "usage": None}).encode())
-    assert may_matter(json.dumps({"choices": [], "usage": {"prompt_tokens": 1}}).encode())
+    assert not is_parsed_mid_stream({"choices": [choice], "usage": None})
+    assert is_parsed_mid_stream({"choices": [], "usage": {"prompt_tokens": 1}})
 
 
 @pytest.mark.parametrize("name", ["usage", "token_usage", "usage_metadata", "usageMetadata"])
 def test_an_event_is_parsed_under_any_name_for_its_usage(name):
     event = {name: {"prompt_tokens": 7}}
     assert read_reply(event).usage == CallUsage(7)
-    assert may_matter(json.dumps(event).encode())
+    assert is_parsed_mid_stream(event)
 
 
 NAMES = ["usage", "prompt_tokens", "input_tokens", "iterations", "choices", "message", "type"]
@@ -286,6 +292,7 @@ NAMES += ["output", "tool_usage", "bytes", "cost", "model", "status", "content",
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner),
+    max_leaves=12,
 )
 
 
