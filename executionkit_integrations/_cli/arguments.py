@@ -8,7 +8,7 @@ from typing import NoReturn, TypeAlias
 
 from .._report.arguments import DIMENSIONS, check_query, days_between
 from .._values.money import parse_amount, to_units
-from .._values.names import MAX_DEPTH, MAX_NAME_LENGTH, budget_key, check_name
+from .._values.names import MAX_DEPTH, budget_key, check_name
 from .terminal import PROGRAM, complain
 
 _Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
@@ -56,9 +56,8 @@ def _check(options: argparse.Namespace) -> None:
         options.amount = None
     elif options.command in ("cap", "credit"):
         options.amount = to_units(options.amount, "AMOUNT")
-    credit_id = options.id if options.command == "credit" else None
-    if credit_id is not None and not 0 < len(credit_id) <= MAX_NAME_LENGTH:
-        raise ValueError(f"--id must have 1 to {MAX_NAME_LENGTH} characters.")
+    if options.command == "credit" and options.id is not None:
+        check_name(options.id, "--id")
 
 
 class _Parser(argparse.ArgumentParser):

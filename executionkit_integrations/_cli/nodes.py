@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cache
 
 from .._books.books import Books
-from .._report.budgets import CurrentPeriod
+from .._report.arguments import CurrentPeriod
 from .._values.names import parent_of
 from .._values.periods import Calendar, calendar_for
 from ..stores._types import Balance, Label

@@ -10,7 +10,9 @@ from .._report.table import MOST_ROWS, Table
 from .page import overview, page_of
 from .terminal import Progress, complain, show
 from .tree import BudgetTree
-from .tree_output import FIELDS, MOST_CHILDREN, dicts_of, table_of_tree
+from .tree_output import FIELDS, dicts_of, table_of_tree
+
+_MOST_CHILDREN = 20
 
 
 def report(books: Books, options: Namespace) -> None:
@@ -42,11 +44,12 @@ def _breakdown(books: Books, tree: BudgetTree, options: Namespace) -> str | Tabl
 
 def _tree(tree: BudgetTree, options: Namespace) -> str | Table:
     query = options.query
-    nodes = tree.read(query.days, query.top)
+    is_shortened = options.format == "table" and not (options.all or query.top)
+    nodes = tree.read(query.days, _MOST_CHILDREN if is_shortened else query.top)
     if options.format == "csv":
         return as_csv(FIELDS, dicts_of(nodes))
     if options.format == "json":
         return as_json(dicts_of(nodes))
     if not nodes:
         return "The store holds no budgets."
-    return table_of_tree(nodes, query.days, None if options.all or query.top else MOST_CHILDREN)
+    return table_of_tree(nodes, query.days, offers_all=is_shortened)

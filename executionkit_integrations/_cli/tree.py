@@ -6,8 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from .._books.books import Books
-from .._report.arguments import Days
-from .._report.budgets import CurrentPeriod
+from .._report.arguments import CurrentPeriod, Days
 from .._report.rows import rest_name
 from .._values.names import budget_key, parent_of, path_of, root_of
 from .._values.usage import Tally, sum_of

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import NamedTuple
 
-from .._values.periods import FIRST_DAY, LAST_DAY
+from .._values.periods import FIRST_DAY, LAST_DAY, Per, Slot
+from ..stores._types import Account
 
 DIMENSIONS = ("model", "step", "budget", "day", "month")
 BY_CALL = ("call",)
@@ -26,6 +27,18 @@ class Days(NamedTuple):
 
 
 ALL_DAYS = Days(FIRST_DAY, LAST_DAY)
+
+
+class CurrentPeriod(NamedTuple):
+    """The period that one budget is in now."""
+
+    budget: str  # Its key.
+    slot: Slot
+    per: Per | None
+
+    @property
+    def account(self) -> Account:
+        return self.budget, self.slot.period(self.per)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,7 @@ from .._books.books import Books
 from .._values.money import format_share
 from .._values.names import path_of
 from .._values.usage import Tally, sum_of
-from .arguments import Query
-from .budgets import CurrentPeriod
+from .arguments import CurrentPeriod, Query
 from .export import figures_of
 from .rows import (
     NOT_ITEMIZED,
@@ -103,6 +102,7 @@ def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
     sizes = [t.input_tokens if c.time else 0 for c, t in zip(calls, tallies, strict=True)]
     largest, total = max(sizes), breakdown.total
     cached = [_cached_share(tally) for tally in tallies]
+    cached_cells = [format_share(_cached_share(t)) if t.input_tokens else "" for t in tallies]
     days = {call.time[:10] for call in calls if call.time}
     times = [call.time[11 if len(days) == 1 else 0 : 19].replace("T", " ") for call in calls]
     budgets = [call.budget for call in calls]
@@ -116,20 +116,14 @@ def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
         Words("model", [call.model for call in calls]),
         tokens("input_tokens", tallies),
         Bars("", [size / largest if size else None for size in sizes], cached),
-        Figures(
-            "cached",
-            [
-                format_share(_cached_share(t)) if has_cache and t.input_tokens else ""
-                for t in tallies
-            ],
-        ),
+        Figures("cached", cached_cells if has_cache else []),
         tokens("output_tokens", tallies),
         tokens("embedding_tokens", tallies),
         tokens("unpriced_tokens", tallies),
         amounts("cost", [tally.cost for tally in tallies]),
         Figures("share", [*percentages.cells, ""]),
         amounts("estimated", [tally.estimated or None for tally in tallies]),
-        Words("after", [_in_words(call.after) for call in calls]),
+        Words("after", [", ".join(dict.fromkeys(call.after)) for call in calls]),
     ]
     caption = days.pop() if len(days) == 1 and not breakdown.covers else breakdown.covers
     notes = ["The paler part of a bar was read from the cache."] * has_cache + notes_of(breakdown)
@@ -142,7 +136,3 @@ def _call_of(names: Names) -> _Call:
 
 def _cached_share(tally: Tally) -> float:
     return tally.cache_read_tokens / tally.input_tokens if tally.input_tokens else 0.0
-
-
-def _in_words(tools: Sequence[str]) -> str:
-    return ", ".join(dict.fromkeys(tools))

@@ -2,16 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from datetime import date
 from decimal import Decimal
 from typing import Any
 
 from .._books.books import Books
 from .._values.money import to_decimal
-from .._values.periods import Per, Slot
 from .._values.usage import Tally
-from .arguments import BY_CALL, Query, check_query
-from .budgets import CurrentPeriod
+from .arguments import BY_CALL, CurrentPeriod, Query
 from .calls import CALL_FIELDS, dicts_of_calls, list_calls, table_of_calls
 from .export import as_csv, as_json, figures_of
 from .html import as_html
@@ -56,21 +53,6 @@ class Report:
 
     def _repr_html_(self) -> str:
         return as_html(tabulate(self._breakdown))
-
-
-def make_report(
-    books: Books,
-    budget: str,
-    slot: Slot,
-    per: Per | None,
-    by: str | Sequence[str],
-    since: date | str | None,
-    until: date | str | None,
-    depth: int | None,
-    top: int | None,
-) -> Report:
-    query = check_query(by, since, until, depth, top)
-    return Report(read_rows(books, [CurrentPeriod(budget, slot, per)], query))
 
 
 def read_rows(

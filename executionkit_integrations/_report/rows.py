@@ -1,7 +1,7 @@
 """From a store's sums to a report's rows, which add up exactly to the total."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
@@ -11,16 +11,13 @@ from .._values.names import parent_of, path_of, root_of
 from .._values.periods import days_of
 from .._values.usage import Tally, sum_of
 from ..stores._types import Charge, Details, Entry, Grouping, Row, is_near
-from .arguments import LABEL, Days, Query
-from .budgets import CurrentPeriod
+from .arguments import LABEL, CurrentPeriod, Days, Query
 
 NOT_ITEMIZED = "(not itemized)"
 
 Names = tuple[str, ...]  # A row's model, step, budget, date or label, in the order of `by`.
 Sums = dict[Names, Tally]
 _Labelled = tuple[Row, Mapping[str, str]]
-
-_NOTHING = Tally()
 
 
 class Breakdown(NamedTuple):
@@ -35,18 +32,18 @@ def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> 
     """Sum budgets of which none is inside another."""
     if len(budgets) == 1 and (ranked := _ranked_by_the_store(books, budgets[0], query)):
         return ranked
-    sums: Sums = {}
+    sums: Sums = defaultdict(Tally)
     not_itemized = Tally()
     for period in budgets:
         # The total of chosen days is the sum of their rows, so only the journal can fall short.
         may_fall_short = query.needs_journal or not query.days
-        before = total_of(books, period, query) if may_fall_short else _NOTHING
+        before = total_of(books, period, query) if may_fall_short else Tally()
         itemized = _add_rows(sums, _labelled_rows(books, period, query), period.budget, query.by)
         not_itemized = not_itemized.plus(unitemized(books, period, query, before, itemized))
 
     spent = {names: tally for names, tally in sums.items() if any(tally)}
-    kept = _dearest(spent, query.top)
-    rows = [(_shown(names, query.by), kept[names]) for names in _in_order(kept, query.by)]
+    rows = _dearest_rows(spent, query)
+    kept = sum_of(tally for _, tally in rows)
     if any(not_itemized):
         rows.append(((NOT_ITEMIZED,) * len(query.by), not_itemized))
     total = sum_of(spent.values()).plus(not_itemized)
@@ -55,7 +52,7 @@ def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> 
     left_out = len(spent) + any(not_itemized) - query.top if query.top else 0
     if left_out <= 0:
         return Breakdown(query.by, rows, total, covers)
-    rest = ((rest_name(left_out),) * len(query.by), total.minus(sum_of(kept.values())))
+    rest = ((rest_name(left_out),) * len(query.by), total.minus(kept))
     return Breakdown(query.by, [*rows[: query.top], rest], total, covers, has_rest=True)
 
 
@@ -79,10 +76,9 @@ def _ranked_by_the_store(books: Books, period: CurrentPeriod, query: Query) -> B
     own_share = balance.tally.minus(ranking.total)
     if any(own_share):
         sums[key,] = own_share
-    kept = _dearest(sums, query.top)
-    rows = [(_shown(names, query.by), kept[names]) for names in _in_order(kept, query.by)]
+    rows = _dearest_rows(sums, query)
     left_out = ranking.children + any(own_share) - query.top
-    rows.append(((rest_name(left_out),), balance.tally.minus(sum_of(kept.values()))))
+    rows.append(((rest_name(left_out),), balance.tally.minus(sum_of(tally for _, tally in rows))))
     return Breakdown(query.by, rows, balance.tally, covered_time([period], None), has_rest=True)
 
 
@@ -147,15 +143,15 @@ def _add_rows(sums: Sums, rows: Iterable[_Labelled], top: str, by: Names) -> Tal
 
     A stored row includes the budget's descendants, so children's rows are taken off their parent.
     """
-    total = _NOTHING
+    total = Tally()
     for row, labels in rows:
         names = _names_of(row, row.budget, labels, by)
-        sums[names] = sums[names].plus(row.tally) if names in sums else row.tally
+        sums[names] = sums[names].plus(row.tally)
         if row.budget == top:
             total = total.plus(row.tally)
         else:
             above = _names_of(row, parent_of(row.budget), labels, by)
-            sums[above] = sums.get(above, _NOTHING).minus(row.tally)
+            sums[above] = sums[above].minus(row.tally)
     return total
 
 
@@ -165,11 +161,12 @@ def _names_of(row: Row, budget: str, labels: Mapping[str, str], by: Names) -> Na
     return tuple(own[n] if n in own else labels.get(n.removeprefix(LABEL), "") for n in by)
 
 
-def _dearest(sums: Sums, count: int | None) -> Sums:
-    if count is None:
-        return sums
-    dearest = heapq.nsmallest(count, sums, key=lambda names: (-sums[names].cost, names))
-    return {names: sums[names] for names in dearest}
+def _dearest_rows(sums: Sums, query: Query) -> list[tuple[Names, Tally]]:
+    """Those that `top` keeps, as they are shown."""
+    if query.top:
+        dearest = heapq.nsmallest(query.top, sums, key=lambda names: (-sums[names].cost, names))
+        sums = {names: sums[names] for names in dearest}
+    return [(_shown(names, query.by), sums[names]) for names in _in_order(sums, query.by)]
 
 
 def _in_order(sums: Sums, by: Names) -> list[Names]:

@@ -1,7 +1,7 @@
 """One cap, what a call asks of it, and what was found under it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
@@ -15,7 +15,6 @@ from .budget import Budget
 
 Stop = Literal["at_limit", "next_call", "before_limit", "never"]
 
-_NOTHING_FOUND = Balance()
 _CAP_ID = "_cap_id"
 
 
@@ -62,7 +61,7 @@ class Check:
     is_ceiling: bool = False
     need: int | None = None
     unneeded: int = 0
-    balance: Balance = _NOTHING_FOUND
+    balance: Balance = field(default_factory=Balance)
 
     @property
     def cap(self) -> int | None:

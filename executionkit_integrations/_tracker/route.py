@@ -104,16 +104,14 @@ class Route:
     ) -> Charge:
         """With no `details`, it is a hold's estimate, and the journal gets only what is known."""
         details = details or Details("call", new_id(), self._reserved_at, self.named_budget, model)
-        hourly, row_seconds, call_seconds = False, 0, 0
-        for budget, _ in self.members:
-            hourly = hourly or budget.per == "hour"
-            row_seconds = max(row_seconds, budget.tree.retention_seconds)
-            call_seconds = max(call_seconds, budget.tree.call_retention_seconds)
+        budgets = [budget for budget, _ in self.members]
+        row_seconds = max(budget.tree.retention_seconds for budget in budgets)
+        call_seconds = max(budget.tree.call_retention_seconds for budget in budgets)
         return Charge(
             model=model,
             step=step,
             tallies={key: tallies[payer] for key, payer in self.payer_of.items()},
-            hourly=hourly,
+            hourly=any(budget.per == "hour" for budget in budgets),
             rows_until=self.slot.hour + row_seconds,
             entry_until=self.slot.hour + min(call_seconds, row_seconds),
             details=details,
@@ -144,8 +142,6 @@ class Route:
         return booking.caps_reached(await self.client.asettle(booking.write, booking.on_late))
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], notices: Notices) -> None:
-        if not self.client.listeners:
-            return
         for key, payer in self.payer_of.items():
             listening = listening_to(self.client, key)
             callbacks = _each_once(listeners.of_calls for listeners in listening)
@@ -182,7 +178,7 @@ class _Booking:
         self._notices = notices
         # A cap is judged in the present period, though the cost belongs to the one it began in.
         self._checks = route.new_checks()
-        self._alerting = _alerting(route) if route.client.listeners else []
+        self._alerting = _alerting(route)
         accounts = _accounts_of(self._checks)
         accounts += [listeners.budget.account(entry.slot) for listeners in self._alerting]
         self.write = Write(route.root, entry, [Limit(*each, None, None) for each in accounts])
@@ -227,14 +223,12 @@ def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> li
     routes: dict[tuple[bool, str, str], Route] = {}
     for payer in payers:
         for budget in payer.budget.upwards():
-            if skipped and budget.id in skipped:
+            if budget.id in skipped:
                 continue
             where = (budget.client.is_shared, budget.client.identity, budget.root)
             route = routes.get(where) or routes.setdefault(where, Route(budget))
             route.members.append((budget, payer))
             route.payer_of[budget.key] = payer
-    if len(routes) < 2:
-        return list(routes.values())
     # Memory comes first, because a refusal there costs no round trip.
     return [routes[where] for where in sorted(routes)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from .names import MAX_NAME_LENGTH
+from .names import MAX_NAME_LENGTH, check_name
 
 MAX_LABELS = 16
 
@@ -18,12 +18,7 @@ def checked_labels(labels: object) -> dict[str, str]:
     if len(labels) > MAX_LABELS:
         raise ValueError(f"labels can have at most {MAX_LABELS} items, not {len(labels)}.")
     for name, value in labels.items():
-        if not isinstance(name, str):
-            raise TypeError(f"A label's name must be a str, not {type(name).__name__}.")
-        if not 0 < len(name) <= MAX_NAME_LENGTH:
-            raise ValueError(
-                f"A label's name must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
-            )
+        check_name(name, "A label's name")
         if not isinstance(value, str):
             raise TypeError(
                 f"The label {name!r} must be a str, not {type(value).__name__}. Pass str(value)."

@@ -7,12 +7,12 @@ MAX_DEPTH = 16
 DEFAULT_NAME = "default"
 
 
-def check_name(name: object) -> None:
+def check_name(name: object, argument: str = "name") -> None:
     if not isinstance(name, str):
-        raise TypeError(f"name must be a str, not {type(name).__name__}. Pass str(name).")
+        raise TypeError(f"{argument} must be a str, not {type(name).__name__}. Pass it to str().")
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ValueError(
-            f"name must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}. "
+            f"{argument} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}. "
             "Use an id, or a hash of a longer text."
         )
 

@@ -77,6 +77,7 @@ class Calendar:
 
 
 def wall_clock() -> float:
+    """The time that periods go by, for whatever is compared with them."""
     return time.time()
 
 

@@ -113,7 +113,8 @@ def test_many_children_are_shortened_to_the_dearest(shared_url, report):
         company.child(f"user{number}").charge(number)
     lines = report(shared_url).splitlines()
     assert lines[3].split()[:2] == ["user600", "600.00"]
-    assert lines[-2:] == ["  (580 more)", "Add --all to list every budget."]
+    assert lines[-2].split() == ["(580", "more)", "168,490.00", "580"]
+    assert lines[-1] == "Add --all to list every budget."
     assert report(shared_url, "--all").count("user") == 600
     assert report(shared_url, "--by", "budget", "--all").count("user") == 600
 
