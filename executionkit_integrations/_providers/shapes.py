@@ -222,9 +222,10 @@ HARMLESS = re.compile(
     # A total beside no other count, as in the reply to a blocked prompt.
     total_token_count
     # Timings and speeds. A duration of audio or of a tool's run can be billed, and is not here.
-    | (queue|prompt|completion|total|load|eval|prompt_eval|predicted)_(time|duration|ms)
     | (?!.*(audio|video|bill|execution)).*_(ms|us|ns|millis|milliseconds)
-    | (.*[._])?(latency|per_sec|per_second|time_to_first_token|ttft|tps|time_info|timings?)([._].*)?
+    | (?!.*(audio|video|bill|execution|[cg]pu|compute|session|tool)).*_(time|duration)(_s[a-z]*)?
+    | time_to_\w+ | throughput\w* | acceptance_rate
+    | (.*[._])?(latency|per_sec|per_second|ttft|tps|time_info|timings?)([._].*)?
     # What was used beside what is billed: Cohere's tokens, xAI's context, and Groq's hardware.
     | (tokens|context_details)\.\w+_tokens | [ds]ram_cached_tokens
     # Parts of a count that are billed at that count's own rate.

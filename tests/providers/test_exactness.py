@@ -184,6 +184,7 @@ def test_a_routers_stated_cost_beats_the_rates_of_the_model_that_answered(charge
     [
         ("openai_chat", COUNTS | {"gpu_seconds": 3}, "gpu_seconds"),
         ("openai_chat", COUNTS | {"audio_duration_ms": 2500}, "audio_duration_ms"),
+        ("openai_chat", COUNTS | {"gpu_time": 3}, "gpu_time"),
         ("openai_chat", COUNTS | {"fees": {"tools": "0.02"}}, "fees.tools"),
         ("openai_chat", COUNTS | {"prompt_tokens_details": {"scent_tokens": 7}}, "scent_tokens"),
         ("openai_responses", RESPONSE_COUNTS | {"num_sources_used": 4}, "num_sources_used"),
@@ -202,6 +203,8 @@ def test_an_unknown_count_is_named_once(charge, framework, api, usage, name, str
     [
         COUNTS | {"gpu_seconds": 0, "queue_time": 0.2, "region": "west", "is_warm": True},
         COUNTS | {"latency_checkpoint": {"engine_ttft_ms": 43, "first": 2}, "decode_ms": 8},
+        COUNTS | {"start_time": 1.7e9, "end_time": 1.7e9, "acceptance_rate": 5},
+        COUNTS | {"total_time_sec": 0.4, "generation_duration": 0.3},
         COUNTS | {"context_details": {"input_tokens": 1000, "output_tokens": 101}},
         {"prompt_tokens": "1000", "completion_tokens": "100"},
         {"prompt_tokens": 1000.0, "completion_tokens": 100.0, "total_tokens": "1100"},
@@ -210,6 +213,8 @@ def test_an_unknown_count_is_named_once(charge, framework, api, usage, name, str
     ids=[
         "harmless fields",
         "timings",
+        "SambaNova",
+        "timings in seconds",
         "context",
         "strings",
         "floats",
