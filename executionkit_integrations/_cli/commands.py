@@ -1,11 +1,13 @@
 """Runs a command on a store, and gives its failure as one line and a status."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from .._books.books import Books
+from .._pricing.rates_file import FORM
 from .._values.errors import StoreUnavailableError
 from ..stores._contract import Access
 from ..stores._open import open_store
@@ -33,7 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with closing(store):
             return _COMMANDS[options.command](Books(store), options) or 0
     except (StoreUnavailableError, ValueError, ImportError, OSError) as error:
-        complain(f"error: {error}")
+        # Line breaks are spelled out, as they may be a user's, but not those of our own example.
+        cause, example, _ = str(error).partition(FORM)
+        complain(f"error: {cause}")
+        if example:
+            print(example.lstrip(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -22,7 +22,8 @@ _SERVICE_TIER_KEYS = (*_LONG_CONTEXT_KEYS, "long_context")
 _MODEL_KEYS = (*_SERVICE_TIER_KEYS, "router_input", "service_tiers", "stated_cost")
 
 _UNITS = 'unit = "per_million" or unit = "per_token"'
-_FORM = """
+FORM = """
+
 unit = "per_million"
 
 [models."gpt-4o"]
@@ -68,10 +69,10 @@ def _read(name: str) -> dict[str, Any]:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise ValueError(
-            f"{name} is not UTF-8 text. Save it as UTF-8. It must be TOML, in this form:\n{_FORM}"
+            f"{name} is not UTF-8 text. Save it as UTF-8. It must be TOML, in this form:{FORM}"
         ) from None
     if text.strip() and not _LINE_OF_TOML.search(text):
-        raise ValueError(f"{name} must be TOML, not JSON, YAML or CSV, in this form:\n{_FORM}")
+        raise ValueError(f"{name} must be TOML, not JSON, YAML or CSV, in this form:{FORM}")
     if len(text) > MAX_CHARACTERS:
         raise ValueError(
             f"{name} has more than {MAX_CHARACTERS:,} characters. Keep only the models you use."

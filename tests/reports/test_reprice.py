@@ -12,6 +12,7 @@ from executionkit_integrations._books.books import Books
 from executionkit_integrations.langchain import LangChainCostHandler, MeteredEmbeddings
 from tests.loopback import Reply, langchain_models
 from tests.reports.calls import handler_for, running_call, spend
+from tests.reports.command_line import main
 from tests.reports.files import rates_file
 
 HALF = "input = 0, cache_read = 0, output = 500"
@@ -140,3 +141,13 @@ def test_a_lapsed_call_is_priced_again_once_it_cannot_settle(sqlite_url, provide
         set_clock("2031-03-14T10:30Z")
         assert "m 1 0.10 0.05\n" in run(*command)
         assert (tracker.total_cost, tracker.estimated_part) == (1.05, 0.05)
+
+
+def test_a_file_in_another_format_is_shown_toml_line_by_line(sqlite_url, tmp_path, capsys):
+    CostTracker(store=sqlite_url).charge(1)
+    rates = tmp_path / "rates.json"
+    rates.write_text('{"m": {"input": 1, "output": 2}}')
+    assert main(["reprice", sqlite_url, "--rates", str(rates)]) == 1
+    cause, *form = capsys.readouterr().err.splitlines()
+    assert cause.endswith("must be TOML, not JSON, YAML or CSV, in this form:")
+    assert form[:3] == ['unit = "per_million"', "", '[models."gpt-4o"]']
