@@ -12,6 +12,9 @@ from tests.reports.command_line import main
 ANN = ("--budget", "acme", "ann")
 COMMANDS = [("cap", "5"), ("credit", "5"), ("forget", "--yes")]
 
+# For what the command decides by itself, whatever the store.
+on_one_store = pytest.mark.parametrize("shared_url", ["sqlite"], indirect=True)
+
 
 @pytest.fixture
 def company(shared_url):
@@ -85,6 +88,7 @@ def test_a_new_child_is_credited_in_its_roots_time_zone(shared_url, run):
     assert company.child("ann", max_cost=2, per="day").remaining == 5
 
 
+@on_one_store
 def test_no_credit_is_given_in_a_time_zone_that_is_not_known_here(shared_url, run):
     zone = timezone(timedelta(hours=14), "Office")
     company = CostTracker(name="acme", max_cost=2, timezone=zone, store=shared_url)
@@ -108,6 +112,7 @@ def test_forget_removes_the_budget_and_its_ancestors_keep_their_totals(
 
 
 @pytest.mark.parametrize("answer", ["n\n", "\n", "", "maybe\n"])
+@on_one_store
 def test_forget_does_nothing_without_a_yes(ann, run, monkeypatch, answer):
     monkeypatch.setattr("sys.stdin", io.StringIO(answer))
     assert "Nothing was forgotten" in run("forget", *ANN, status=1).err
@@ -123,6 +128,7 @@ def test_a_root_that_does_not_exist_is_refused(ann, run, command):
 
 
 @pytest.mark.parametrize("method", ["charge", "credit", "override_cap"])
+@on_one_store
 def test_the_refusal_says_how_a_root_comes_to_exist(shared_url, ann, run, method):
     lab = CostTracker(name="lab", max_cost=2, store=shared_url)
     assert "from its first call or charge" in run("cap", "5", "--budget", "lab", status=1).err
@@ -151,6 +157,7 @@ def test_a_root_can_be_blocked_before_its_first_call(shared_url, ann, run):
     assert CostTracker(name="lab", max_cost=2, store=shared_url).remaining == 0
 
 
+@on_one_store
 def test_new_is_harmless_on_a_budget_in_use(ann, run):
     assert run("credit", "3", *ANN, "--new").err == ""
     assert ann.remaining == 4.5

@@ -102,8 +102,8 @@ def test_ending_one_subscription_leaves_another_of_the_same_callback():
     assert len(records) == 3
 
 
-def test_a_subscriber_gets_a_frozen_record_with_no_prompt(provider, store_url):
-    tracker = CostTracker(store=store_url)
+def test_a_subscriber_gets_a_frozen_record_with_no_prompt(provider):
+    tracker = CostTracker()
     records = []
     unsubscribe = tracker.subscribe(records.append)
     rates = {"m": Rates(input=0, output=0.001)}
@@ -130,8 +130,8 @@ def test_a_subscriber_gets_a_frozen_record_with_no_prompt(provider, store_url):
         records[0].cost = 0
 
 
-def test_a_subscriber_hears_a_call_once_and_not_its_siblings_calls(provider, store_url):
-    company = CostTracker(store=store_url)
+def test_a_subscriber_hears_a_call_once_and_not_its_siblings_calls(provider):
+    company = CostTracker()
     alice = company.child("alice")
     in_company, in_alice = [], []
     company.subscribe(in_company.append)
@@ -150,8 +150,8 @@ def test_a_callback_can_read_the_tracker(provider, store_url):
     assert seen == [Decimal("0.1"), 0.1]
 
 
-def test_a_failing_callback_is_logged_and_breaks_nothing(provider, store_url, caplog):
-    tracker = CostTracker(max_cost=1, store=store_url)
+def test_a_failing_callback_is_logged_and_breaks_nothing(provider, caplog):
+    tracker = CostTracker(max_cost=1)
     tracker.subscribe(lambda _: 1 / 0)
     tracker.alert(0.1, lambda _: 1 / 0)
     records, fired = [], alerted(tracker, 0.1)
