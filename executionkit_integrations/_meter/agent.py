@@ -15,6 +15,7 @@ OnLimit = Literal["raise", "end", "interrupt", "answer"]
 Message = str | Callable[[BudgetExceededError], str]
 
 MARK = "budget_exceeded"  # The key of the budget's figures in a last message's metadata.
+SIZE = "budget_answer"  # The key under which a run saves the size of its answer, for a pause.
 
 _FINAL_PROMPT = (
     "The budget for this task is spent, so no more tools can be used. Give your final answer now, "

@@ -8,7 +8,7 @@ import bisect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._providers.estimate import Content
 from .._tracker.check import Payer
 from .._tracker.route import routes_of
-from .._values.errors import BudgetExceededError, StoreUnavailableError
+from .._values.errors import BudgetError, BudgetExceededError, StoreUnavailableError
 from ..stores._types import Account
 from .call import Call, Outcome
 from .model_run import ModelRun
@@ -25,13 +25,20 @@ from .request import Request
 from .reservation import Reservation
 from .scope import Scope
 
+# What the assistant says before the instruction to answer. Mistral, Llama on Bedrock and many chat
+# templates reject a user's message straight after a tool's result, or after another of the user's.
+BEFORE_THE_PROMPT = "Let me consider what I have so far."
+
 _ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
+_LONGEST_REPEATED_TOKENS = 32_768  # A model that thinks accepts this limit, but maybe no higher.
 _SHORTEST_ANSWER_TOKENS = 64
 # A step's reply is part of the answer's input, where it reserves a token for each of its bytes.
 _BYTES_PER_TOKEN = 5
 _SHORTENED_RESULTS_BYTES = 1_000  # What is left of a step's tool results at the least.
 _LONGEST_RESULT_BYTES = 2**30
 _NOTE = "\n[The rest was left out to fit the budget.]"
+
+Size = list[Any]  # The arguments of `answer_of`, as plain JSON.
 
 
 class Shortening(NamedTuple):
@@ -60,14 +67,25 @@ class Question(ABC):
     @abstractmethod
     def send(self, shortening: Shortening | None) -> Any: ...
 
+    def is_of_use(self, reply: Any) -> bool:
+        """Whether the agent can do anything with a reply that was cut at its output limit."""
+        return True
+
 
 class KeptAnswer(Call):
     """The cost of an answer. It is released at no cost, also if its process dies."""
 
-    def __init__(self, scope: Scope, request: Request) -> None:
+    def __init__(self, scope: Scope, request: Request, is_first: bool = False) -> None:
         super().__init__(scope.describe(request), scope.meters)
         self.is_kept = True
         self.tells_of_refusal = False
+        self._is_first = is_first
+
+    @property
+    def answering(self) -> object:
+        """Only a run that holds nothing yet may wait for other runs."""
+        is_outermost = super().answering is self.request.agent
+        return None if self._is_first and is_outermost else super().answering
 
     @property
     def progress_at(self) -> float:
@@ -96,11 +114,13 @@ class Answer:
 
     Attributes:
         stopped_by: Why the last reply is the run's answer; None while it is an ordinary step's.
+        least_limit: The output that the model has shown that it needs, as it was cut at less.
     """
 
     def __init__(self) -> None:
         self.stopped_by: BudgetExceededError | None = None
         self.kept: KeptAnswer | None = None
+        self.least_limit = 0
 
     def ask(self, question: Question) -> Any:
         """The reply to one more step, or else the answer.
@@ -108,47 +128,74 @@ class Answer:
         Raises:
             BudgetExceededError: If not even an answer fits.
         """
+        self.stopped_by = None
         try:
-            step = _Step(self, question)
-            if self.kept is None:
-                # On its own and first, as only a run that holds nothing may wait for other runs.
-                with suppress(BudgetExceededError):
-                    self.keep(step.answer_after(0))
-            return step.call(partial(question.send, None))
+            while True:
+                step = _Step(self, question)
+                self.keep_if_none(step.answer_after(0), step.scope, is_first=True)
+                with step.surviving_a_cut():
+                    reply = step.call(partial(question.send, None))
+                    if not step.is_spoilt(reply):
+                        return reply
+                step.raise_the_limit()
         except BudgetExceededError as error:
-            self.stopped_by = error
-        return self.give(question, self.stopped_by)
+            return self.give(question, error)
 
     async def aask(self, question: Question) -> Any:
+        self.stopped_by = None
         try:
-            step = _Step(self, question)
-            if self.kept is None:
-                with suppress(BudgetExceededError):
-                    await self.akeep(step.answer_after(0))
-            return await step.acall(partial(question.send, None))
+            while True:
+                step = _Step(self, question)
+                await self.akeep_if_none(step.answer_after(0), step.scope, is_first=True)
+                with step.surviving_a_cut():
+                    reply = await step.acall(partial(question.send, None))
+                    if not step.is_spoilt(reply):
+                        return reply
+                step.raise_the_limit()
         except BudgetExceededError as error:
-            self.stopped_by = error
-        return await self.agive(question, self.stopped_by)
+            return await self.agive(question, error)
 
     def give(self, question: Question, refusal: BudgetExceededError) -> Any:
         """Send the last request, as whole as the money allows. If none fits, raise the refusal."""
+        self.stopped_by = refusal
         try:
             for last in self._last_requests(question, _room_in(question.scope)):
-                with suppress(BudgetExceededError):
+                with suppress(BudgetExceededError), last.surviving_a_cut():
                     return last.call(partial(question.send, last.shortening))
+                if last.cut_call:
+                    break
             raise refusal
         finally:
             self.release()
 
     async def agive(self, question: Question, refusal: BudgetExceededError) -> Any:
+        self.stopped_by = refusal
         try:
-            room = await _aroom_in(question.scope)
-            for last in self._last_requests(question, room):
-                with suppress(BudgetExceededError):
+            for last in self._last_requests(question, await _aroom_in(question.scope)):
+                with suppress(BudgetExceededError), last.surviving_a_cut():
                     return await last.acall(partial(question.send, last.shortening))
+                if last.cut_call:
+                    break
             raise refusal
         finally:
             await self.arelease()
+
+    @property
+    def size(self) -> Size | None:
+        """What a paused run saves, to keep its answer back again before its tools go on."""
+        if self.kept is None:
+            return None
+        return [self.kept.request.model, self.kept.price.most_input, self.kept.output_limit]
+
+    def keep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
+        if self.kept is None:
+            with suppress(BudgetExceededError):
+                self.keep(KeptAnswer(scope, request, is_first))
+
+    async def akeep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
+        if self.kept is None:
+            with suppress(BudgetExceededError):
+                await self.akeep(KeptAnswer(scope, request, is_first))
 
     def keep(self, answer: KeptAnswer) -> None:
         answer.start()
@@ -185,19 +232,19 @@ class Answer:
                 yield last
 
 
-def answer_limit(request: Request) -> int:
+def answer_limit(request: Request, least: int = 0) -> int:
     """The output limit that an answer is kept back for."""
-    wanted = _ANSWER_TOKENS + request.thinking_budget
+    wanted = max(_ANSWER_TOKENS + request.thinking_budget, least)
     if request.output_limit is None:
         return wanted
     return min(request.output_limit, wanted) if request.lowest_limit else request.output_limit
 
 
-def answer_to(request: Request, input_tokens: int) -> Request:
-    """Stands for a last request to the same model, with this much input."""
+def answer_of(model: str, input_tokens: int, output_limit: int) -> Request:
+    """Stands for a last request of this size."""
     content = Content()
     content.add_tokens(input_tokens, input_tokens)
-    return replace(request, content=content, output_limit=answer_limit(request), lowest_limit=None)
+    return Request(model, content, output_limit)
 
 
 def bytes_of(output_tokens: int) -> int:
@@ -208,6 +255,38 @@ class _Planned(ModelRun):
     """Reserves for the agent's model call, whose own run then takes the reservation over."""
 
     reports_failures = False
+
+    def __init__(self, answer: Answer, question: Question, request: Request) -> None:
+        super().__init__(question.scope, request, question)
+        self._answer, self._question = answer, question
+        self._made: list[Call] = []
+        self._our_limit: int | None = None
+
+    def lower_limit(self, limit: int) -> None:
+        self._our_limit = limit  # Some models are given it as their own.
+
+    def note_call(self, call: Call) -> None:
+        if not call.request.embedding:
+            self._made.append(call)
+
+    @property
+    def cut_call(self) -> Call | None:
+        """The call whose reply ran to an output limit that was ours, and not the user's."""
+        for call in self._made:
+            usage = call.reply.usage if call.reply and not call.reply.doubt else None
+            is_ours = call.is_lowered or call.output_limit == self._our_limit
+            if usage and is_ours and usage.output_tokens >= call.output_limit:
+                return call
+        return None
+
+    @contextmanager
+    def surviving_a_cut(self) -> Iterator[None]:
+        """At a reply that was cut, a response format's parser and LlamaIndex's Gemini raise."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, BudgetError) or not self.cut_call:
+                raise
 
     def read(self, result: Any) -> Outcome:
         return Outcome()
@@ -221,18 +300,38 @@ class _Step(_Planned):
 
     def __init__(self, answer: Answer, question: Question) -> None:
         request = question.request(None)
+        self._answers_limit = answer_limit(request, answer.least_limit)
         if request.lowest_limit:
-            request.lowest_limit = answer_limit(request)
-        super().__init__(question.scope, request, question)
-        self._answer = answer
-        answer.stopped_by = None
+            request.lowest_limit = self._answers_limit
+        super().__init__(answer, question, request)
         beside_the_reply = len(question.prompt.encode()) + _SHORTENED_RESULTS_BYTES
         self._answers_input = (
             CallPrice(self.request, self.scope.meters).most_input + beside_the_reply
         )
 
-    def answer_after(self, output_limit: int) -> KeptAnswer:
-        return KeptAnswer(self.scope, self._answer_after(output_limit))
+    def answer_after(self, output_limit: int) -> Request:
+        most_input = self._answers_input + bytes_of(output_limit)
+        most_output = self._answers_limit * self.request.choices
+        return self.scope.describe(answer_of(self.request.model, most_input, most_output))
+
+    @property
+    def cut_call(self) -> Call | None:
+        """Only if the step can be repeated with a higher limit."""
+        return super().cut_call if self._answer.least_limit < _LONGEST_REPEATED_TOKENS else None
+
+    def is_spoilt(self, reply: Any) -> bool:
+        """Whether our limit cut the reply while the model thought, or wrote a tool call."""
+        call = self.cut_call
+        if not (call and call.reply and call.reply.usage):
+            return False
+        has_mostly_thought = call.reply.usage.reasoning_tokens > call.output_limit // 2
+        return has_mostly_thought or not self._question.is_of_use(reply)
+
+    def raise_the_limit(self) -> None:
+        """If the money does not reach that far, the next step is refused, and the run answers."""
+        assert self.cut_call
+        doubled = 2 * max(self.cut_call.output_limit, self._answer.least_limit)
+        self._answer.least_limit = min(doubled, _LONGEST_REPEATED_TOKENS)
 
     def start(self) -> None:
         super().start()
@@ -247,17 +346,13 @@ class _Step(_Planned):
         call.surcharge, call.leaves_room = self._growth_of_the_answer, True
         return call
 
-    def _answer_after(self, output_limit: int) -> Request:
-        request = answer_to(self.request, self._answers_input + bytes_of(output_limit))
-        return self.scope.describe(request)
-
     def _growth_of_the_answer(self, payer: Payer, output_limit: int) -> int:
-        price = CallPrice(self._answer_after(output_limit), self.scope.meters)
+        price = CallPrice(self.answer_after(output_limit), self.scope.meters)
         return max(price.worst_case(payer) - self._answer.amount(payer), 0)
 
     def _larger_answer(self) -> KeptAnswer:
         assert self.reservation
-        larger = self.answer_after(self.reservation.output_limit)
+        larger = KeptAnswer(self.scope, self.answer_after(self.reservation.output_limit))
         larger.asks_the_cap = False  # The step's reservation holds the difference meanwhile.
         return larger
 
@@ -270,12 +365,8 @@ class _Last(_Planned):
     ) -> None:
         request = question.request(shortening)
         self._is_lowered = limit != request.output_limit
-        super().__init__(
-            question.scope, replace(request, output_limit=limit, lowest_limit=None), question
-        )
+        super().__init__(answer, question, replace(request, output_limit=limit, lowest_limit=None))
         self.shortening = shortening
-        self._answer = answer
-        self._drawing: list[Call] = []
 
     def own_call(self) -> Call:
         call = super().own_call()
@@ -283,12 +374,12 @@ class _Last(_Planned):
         return call
 
     def note_call(self, call: Call) -> None:
-        if not call.request.embedding:
+        super().note_call(call)
+        if call in self._made:
             call.surcharge, call.tells_of_refusal = self._less_what_was_kept, False
-            self._drawing.append(call)
 
     def _less_what_was_kept(self, payer: Payer, output_limit: int) -> int:
-        is_used = any(call.reply for call in self._drawing)  # By an attempt whose reply was lost.
+        is_used = any(call.reply for call in self._made)  # By an attempt whose reply was lost.
         return 0 if is_used else -self._answer.amount(payer)
 
 
@@ -305,7 +396,7 @@ def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _La
 
     whole = price_of(Shortening(_LONGEST_RESULT_BYTES))
     request = whole.request
-    full = min(answer_limit(request), whole.output_limit)
+    full = answer_limit(request, answer.least_limit)
     shortest = min(full, request.thinking_budget + _SHORTEST_ANSWER_TOKENS)
     for limit in (full, shortest) if request.lowest_limit else (whole.output_limit,):
         for includes_older in (False, True):

@@ -103,10 +103,7 @@ class Reservation:
     def answering(self) -> object:
         """The agent's run that owes an answer, and so lets this call wait only for its own."""
         agent = self.request.agent
-        is_first = (
-            self.is_kept and agent is not None and agent.answering is agent and self.asks_the_cap
-        )
-        return agent.answering if agent and not is_first else None
+        return agent.answering if agent else None
 
     def note_caller(self, is_async: bool) -> None:
         self.thread = threading.get_ident()

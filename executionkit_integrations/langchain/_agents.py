@@ -5,8 +5,8 @@ When a refusal is about to leave any node, our middleware says what it does.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from .._meter.answer import Answer
 from .._meter.following import AsyncFollowed, Follower, follow
 from .._meter.threads import setting
 from .._providers.fields import part
-from .._values.errors import BudgetError
+from .._values.errors import BudgetError, BudgetExceededError
 from ._events import ListeningBlock
+from ._question import ModelQuestion
 from ._scope import BLOCK
 
 
@@ -32,6 +33,9 @@ class Stopper(ABC):
     def _stop_node(self, node: str, state: Any, error: BudgetError) -> Any:
         """What a refused node leaves in the agent's state. It may raise or pause instead."""
 
+    @abstractmethod
+    def _answered(self, run: "GraphRun", response: Any) -> Any: ...
+
 
 class GraphRun(AgentRun, Follower):
     """As `with handler:`, but what the agent's other middleware swallows stays swallowed."""
@@ -40,6 +44,7 @@ class GraphRun(AgentRun, Follower):
         super().__init__(middleware._ending)
         self.answer = Answer() if self.ending.on_limit == "answer" else None
         self.middleware = middleware
+        self.question: ModelQuestion | None = None  # That of its last step, under "answer".
         # A refusal that takes effect later: a tool's, once the tool's answer is in the checkpoint.
         self.refusal: BudgetError | None = None
         self._block = ListeningBlock(middleware._handler, BLOCK.get())
@@ -70,6 +75,13 @@ class GraphRun(AgentRun, Follower):
         self.close()
         if refusal := self.take_refusal():
             raise refusal
+
+    async def abroke(self, error: BaseException) -> None:
+        try:
+            if self.answer:
+                await self.answer.arelease()
+        finally:
+            self.close()
 
     async def aended(self) -> None:
         if self.answer:
@@ -133,6 +145,9 @@ def _guard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
         _raise_earlier_refusal(run, node)
         return _unless_refused(run, node, function(*args, **kwargs))
     except BudgetError as error:
+        if answer := _answer_still_owed(run, node, args[0], error, Answer.give):
+            with suppress(BudgetExceededError):
+                return _update(run, answer())
         return run.middleware._stop_node(node, args[0], error)
 
 
@@ -144,7 +159,26 @@ async def _aguard(node: str, function: Any, _: object, args: Any, kwargs: Any) -
         _raise_earlier_refusal(run, node)
         return _unless_refused(run, node, await function(*args, **kwargs))
     except BudgetError as error:
+        if answer := _answer_still_owed(run, node, args[0], error, Answer.agive):
+            with suppress(BudgetExceededError):
+                return _update(run, await answer())
         return run.middleware._stop_node(node, args[0], error)
+
+
+def _answer_still_owed(
+    run: GraphRun, node: str, state: Any, error: BudgetError, give: Callable[..., Any]
+) -> Callable[[], Any] | None:
+    """If middleware around ours is refused, as deepagents' summary may be, ours is never asked."""
+    if node != "model" or not (run.question and run.ending.ends_at(error)):
+        return None
+    return partial(give, run.answer, run.question.asked_again(state), error)
+
+
+def _update(run: GraphRun, response: Any) -> dict[str, Any]:
+    """What the model's node returns for an answer."""
+    response = run.middleware._answered(run, response)
+    update = {"messages": response.result, "structured_response": response.structured_response}
+    return {name: value for name, value in update.items() if value is not None}
 
 
 def _raise_earlier_refusal(run: GraphRun, node: str) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from .._meter.patching import Patch, Patches, Wrapper
-from . import _agents, _runs, _tools
+from . import _agents, _question, _runs, _tools
 
 _CHAT = ("langchain_core.language_models.chat_models", "BaseChatModel")
 _TEXT = ("langchain_core.language_models.llms", "BaseLLM")
@@ -46,5 +46,6 @@ OF_THE_HANDLER = Patches(
 OF_THE_MIDDLEWARE = Patches(
     Patch("langgraph.pregel", "Pregel", "stream", _agents.stream),
     Patch("langgraph.pregel", "Pregel", "astream", _agents.astream),
+    Patch(*_CHAT, "bind_tools", _question.forbid_tools, in_subclasses=True),
     if_missing="a refusal of another middleware's own call is raised, whatever on_limit says.",
 )

@@ -1,22 +1,28 @@
 """An agent's model request, as the core's rule for on_limit="answer" needs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
-import wrapt
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from .._meter.answer import Question, Shortening
+from .._meter.answer import BEFORE_THE_PROMPT, Question, Shortening
+from .._meter.patching import argument
 from .._meter.request import Request
 from .._meter.scope import Scope
+from .._meter.threads import setting
 from .._providers.fields import part
 from . import _history
 from ._model_run import sends_http
 from ._request import read_request
 from ._scope import scope_of
+
+# While an agent gives its answer, the names of its tools.
+_FORBIDDEN: ContextVar[frozenset[object]] = ContextVar("executionkit_tools", default=frozenset())
 
 
 class ModelQuestion(Question):
@@ -40,8 +46,22 @@ class ModelQuestion(Question):
     def send(self, shortening: Shortening | None) -> Any:
         if shortening is None:
             return self._send(self._request)
-        model = _Answering(self._request.model, self._request.tools, _way_to_forbid(self._model))
-        return self._send(self._request.override(model=model, messages=self._messages(shortening)))
+        with self._forbidding_tools():
+            return self._send(self._request.override(messages=self._messages(shortening)))
+
+    def is_of_use(self, reply: Any) -> bool:
+        message = reply.result[0]
+        return bool(message.text or message.tool_calls) and not message.invalid_tool_calls
+
+    def asked_again(self, state: Any) -> "ModelQuestion":
+        """This question, with the messages that the agent's state has gained since."""
+        known = {each.id for each in self._request.state["messages"]}
+        new = [each for each in state["messages"] if each.id not in known]
+        request = self._request.override(messages=[*self._request.messages, *new], state=state)
+        return type(self)(request, self._send, self.prompt)
+
+    def _forbidding_tools(self) -> AbstractContextManager[None]:
+        return setting(_FORBIDDEN, frozenset(map(_name_of, self._request.tools)))
 
     @cached_property
     def _keywords(self) -> dict[str, Any]:
@@ -64,9 +84,20 @@ class ModelQuestion(Question):
             0 if shortening.includes_older else len(messages) - len(_history.last_answers(messages))
         )
         shortened = [_shortened(each, shortening) for each in messages[first:]]
-        # Mistral rejects a user's message straight after a tool's.
-        between = [AIMessage("Noted.")] if "mistral" in _kind_of(self._model) else []
-        return [*messages[:first], *shortened, *between, HumanMessage(self.prompt)]
+        return [
+            *messages[:first],
+            *shortened,
+            AIMessage(BEFORE_THE_PROMPT),
+            HumanMessage(self.prompt),
+        ]
+
+
+class AsyncModelQuestion(ModelQuestion):
+    async def send(self, shortening: Shortening | None) -> Any:
+        if shortening is None:
+            return await self._send(self._request)
+        with self._forbidding_tools():
+            return await self._send(self._request.override(messages=self._messages(shortening)))
 
 
 def _shortened(message: BaseMessage, shortening: Shortening) -> BaseMessage:
@@ -90,34 +121,36 @@ def _unwrapped(model: Any) -> tuple[Any, dict[str, Any]]:
     return _unwrapped(model.runnable) if "fallbacks" in fields else (model, {})
 
 
-def _kind_of(model: Any) -> str:
-    return " ".join(kind.__name__ for kind in type(model).__mro__).lower()
+def forbid_tools(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Surrounds `bind_tools`, as middleware inside ours may put another model in the agent's place.
+
+    An answering model may call no tool but a response format's own, which the agent adds to them.
+    """
+    forbidden = _FORBIDDEN.get()
+    tools = argument(args, kwargs, 0, "tools") if forbidden else ()
+    formats = [each for each in tools if _name_of(each) not in forbidden]
+    if len(formats) == len(tools):
+        return method(*args, **kwargs)
+    options = {name: value for name, value in kwargs.items() if name != "tools"}
+    if options.get("tool_choice") != "any" or not formats:
+        options["tool_choice"] = _way_to_forbid(model)
+    elif len(formats) == 1:
+        options["tool_choice"] = formats[0].name
+    else:
+        tools = formats  # No API can require one of some tools and forbid the others.
+    with setting(_FORBIDDEN, frozenset()):  # The method may call its base class's.
+        return method(tools, **options)
+
+
+def _name_of(tool: Any) -> object:
+    return part(tool, "name") or id(tool)
 
 
 def _way_to_forbid(model: Any) -> object:
     """The `tool_choice` that forbids tool calls. Bedrock's Converse API has none."""
-    kind = _kind_of(model)
+    kind = " ".join(each.__name__ for each in type(model).__mro__).lower()
     if "converse" in kind or part(model, "beta_use_converse_api"):
         return None
     if "anthropic" in kind or "bedrock" in kind:
         return {"type": "none"}
     return "NONE" if "cohere" in kind else "none"
-
-
-class _Answering(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A model that may call no tool but a response format's own, which the agent adds to them."""
-
-    def __init__(self, model: Any, tools: Sequence[Any], forbidding: object) -> None:
-        super().__init__(model)
-        self._self_tools, self._self_forbidding = tools, forbidding
-
-    def bind_tools(self, tools: Sequence[Any], **options: Any) -> Any:
-        own = {id(each) for each in self._self_tools}
-        formats = [each for each in tools if id(each) not in own]
-        if options.get("tool_choice") != "any" or not formats:
-            options["tool_choice"] = self._self_forbidding if tools else None
-        elif len(formats) == 1:
-            options["tool_choice"] = formats[0].name
-        else:
-            tools = formats  # No API can require one of some tools and forbid the others.
-        return self.__wrapped__.bind_tools(tools, **options)

@@ -1,6 +1,7 @@
 """The wraps of LlamaIndex's agents, which stop them at the cap as the handler's `on_limit` says."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from llama_index.core.tools import ToolOutput
 from .._meter.agent import (
     AGENT,
     MARK,
+    SIZE,
     AgentRun,
     Ending,
     current_agent,
@@ -19,7 +21,7 @@ from .._meter.agent import (
     figures_of,
     running_a_tool,
 )
-from .._meter.answer import Answer
+from .._meter.answer import Answer, answer_of
 from .._meter.block import forget_refusals
 from .._meter.patching import argument
 from .._meter.run import Run
@@ -42,6 +44,26 @@ class WorkflowRun(AgentRun):
         self.attached = attached
         self.answer = Answer() if ending.on_limit == "answer" else None
         self.formatting = Answer()  # With an `output_cls`, one more call follows the answer.
+        self.is_paused = False  # Whether a tool waits for the user, who may never come back.
+        self._running_tools = 0
+
+    @asynccontextmanager
+    async def keeping_its_answer(self, context: Any) -> AsyncIterator[None]:
+        """Surrounds a tool. A paused run keeps nothing back, and goes on with its tools."""
+        self._running_tools += 1
+        try:
+            size = await context.store.get(SIZE, default=None) if self.answer else None
+            if self.answer and size and (scope := scope_of(self.attached)):
+                await self.answer.akeep_if_none(answer_of(*size), scope)
+            yield
+        except Exception:  # LlamaIndex lets only the one that waits for an event leave a tool.
+            self.is_paused = True
+            raise
+        finally:
+            self._running_tools -= 1
+            if self.answer and self.is_paused and not self._running_tools:
+                await self.answer.arelease()
+                await self.formatting.arelease()
 
     def close(self) -> None:
         super().close()
@@ -65,24 +87,40 @@ def run(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
     return running
 
 
-async def start(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+async def start(method: Any, workflow: Any, args: Any, kwargs: Any) -> None:
     context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
-    await _memory.restore(context, event.get("memory", default=None))
-    return await method(*args, **kwargs)
+    was_stopped = await _memory.restore(context, event.get("memory", default=None))
+    await method(*args, **kwargs)
+    if was_stopped:  # If it was paused and never resumed, its work is half done.
+        await _pauses.abandon(context)
+        for agent in _agents_of(workflow):
+            await _memory.store_work(agent, context, await context.store.get("memory"), None)
 
 
-async def step(name: str, method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+async def step(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
     """Surrounds each step of the workflow that can pause."""
     context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
-    with setting(_pauses.KEY, _pauses.key_of(name, event)):
-        await _pauses.resume(context)
+    with setting(_pauses.EVENT, event):
+        if not await _pauses.resume(context):
+            return None
         run = _run_here()
-        if run and run.ending.on_limit == "interrupt" and getattr(event, "tool_calls", None):
+        if run and run.ending.on_limit == "interrupt" and _leads_to_spending(workflow, event):
             try:
-                await _check_before_a_tool(run, "The next tool")  # Once, and not once in each.
+                await _check_before_a_tool(run, "The next step")  # Once, and not once in each tool.
             except BudgetExceededError as error:
                 await _pauses.pause(context, run.ending.text(error), error)
-        return await method(*args, **kwargs)
+        result = await method(*args, **kwargs)
+        if isinstance(event, AgentOutput) and MARK in event.response.additional_kwargs:
+            await _memory.keep_a_copy(context)
+        return result
+
+
+def _leads_to_spending(workflow: Any, event: Any) -> bool:
+    """Whether it is a reply that is followed by tools, or by the filling in of an `output_cls`."""
+    if not isinstance(event, AgentOutput):
+        return False
+    agent = vars(workflow).get("agents", {}).get(event.current_agent_name, workflow)
+    return bool(event.tool_calls or workflow.output_cls or agent.output_cls)
 
 
 async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
@@ -106,13 +144,17 @@ async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
     except BudgetError as error:
         if run.ending.pauses_at(error):
             await _pauses.pause(context, run.ending.text(error), error)
-        return await _stop(run, agent, context, memory, outputs, error)
+        return await _stop(run, agent, context, memory, error)
     [output] = outputs
-    stopped_by = run.answer.stopped_by if run.answer else None
+    if run.answer is None:
+        return output
+    stopped_by = run.answer.stopped_by
     if stopped_by is None:
+        run.is_paused = False
+        await context.store.set(SIZE, run.answer.size)
         return output
     if output.tool_calls or output.retry_messages or not output.response.content:
-        return await _stop(run, agent, context, memory, outputs, stopped_by)
+        return await _stop(run, agent, context, memory, stopped_by)
     forget_refusals(BLOCK.get())
     output.response = _marked(output.response, stopped_by)
     return output
@@ -126,8 +168,8 @@ async def ask(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
         return await method(*args, **kwargs)
     question = AgentQuestion(scope, agent, partial(method, **kwargs), args, run.ending.prompt)
     output_cls = run.workflow.output_cls or agent.output_cls
-    if output_cls and run.formatting.kept is None:
-        await question.keep_for_formatting(run.formatting, output_cls)
+    if output_cls:
+        await run.formatting.akeep_if_none(question.formatting(output_cls), scope)
     return await run.answer.aask(question)
 
 
@@ -135,14 +177,16 @@ async def format_answer(function: Any, _: None, args: Any, kwargs: Any) -> Any:
     """LlamaIndex gives the model the whole conversation again, to fill in an `output_cls`."""
     run = _run_here()
     scope = scope_of(attached_to(kwargs.get("llm")))
-    if not (run and run.answer and scope):
+    if not (run and scope and run.ending.on_limit in ("end", "answer")):
         return await function(*args, **kwargs)
-    await run.answer.arelease()
-    refusal = run.answer.stopped_by or BudgetExceededError()
     try:
+        if run.answer is None:
+            return await function(*args, **kwargs)
+        await run.answer.arelease()
+        refusal = run.answer.stopped_by or BudgetExceededError()
         return await run.formatting.agive(FormatQuestion(scope, function, **kwargs), refusal)
     finally:
-        forget_refusals(BLOCK.get())
+        forget_refusals(BLOCK.get())  # LlamaIndex makes a warning of one, and returns the text.
 
 
 async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
@@ -154,7 +198,8 @@ async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
     with running_a_tool() as work:
         try:
             await _check_before_a_tool(run, f"The tool {name!r}")
-            output = await method(*args, **kwargs)
+            async with run.keeping_its_answer(context):
+                output = await method(*args, **kwargs)
             error = output.exception if output.is_error else None
         except BudgetError as refusal:
             error = refusal
@@ -208,18 +253,17 @@ async def _must_raise(run: WorkflowRun) -> bool:
     return False
 
 
-async def _stop(
-    run: WorkflowRun, agent: Any, context: Any, memory: Any, outputs: list[Any], error: BudgetError
-) -> Any:
+async def _stop(run: WorkflowRun, agent: Any, context: Any, memory: Any, error: BudgetError) -> Any:
     """Put the work so far in the memory, and then end the agent or raise."""
     if not run.ending.ends_at(error):
-        await _memory.store_work(agent, context, memory, outputs, None)
+        await _memory.store_work(agent, context, memory, None)
+        await _memory.keep_a_copy(context)
         await context.store.set("current_tool_calls", [])
         raise error
     forget_refusals(BLOCK.get())
     text, tool = run.ending.text(error), current_tool()
     text = tool.with_work(text) if tool else text  # A sub-agent's text is all that its parent gets.
-    await _memory.store_work(agent, context, memory, outputs, text)
+    await _memory.store_work(agent, context, memory, text)
     if agent.streaming:
         context.write_event_to_stream(
             AgentStream(delta=text, response=text, current_agent_name=agent.name)

@@ -1,20 +1,17 @@
 """Moves a stopped agent's work into its memory, or else it would follow the next question."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from llama_index.core.agent.workflow import ReActAgent
-from llama_index.core.llms import ChatMessage
+from llama_index.core.agent.workflow import FunctionAgent, ReActAgent
+from llama_index.core.llms import ChatMessage, ChatResponse
 from llama_index.core.memory import ChatMemoryBuffer
 
 _NOT_RUN = "This tool call was not run."
 _COPY = "budget_memory"
 
 
-async def store_work(
-    agent: Any, context: Any, memory: Any, outputs: Sequence[Any], last_words: str | None
-) -> None:
-    """`outputs` has the step's output, if it had one. Its tool calls will not be run."""
+async def store_work(agent: Any, context: Any, memory: Any, last_words: str | None) -> None:
+    """The tool calls of the agent's last reply, if it has no results yet, will not be run."""
     if isinstance(agent, ReActAgent):
         key = agent.reasoning_key
         texts = [step.get_content() for step in await context.store.get(key, default=[])]
@@ -23,14 +20,21 @@ async def store_work(
     else:
         key = getattr(agent, "scratchpad_key", "scratchpad")
         messages = await context.store.get(key, default=[])
-        for call in (call for output in outputs for call in output.tool_calls):
+        for call in _open_calls(agent, messages):
             answered = {"tool_call_id": call.tool_id}
             messages.append(ChatMessage(role="tool", content=_NOT_RUN, additional_kwargs=answered))
         if last_words:
             messages.append(ChatMessage(role="assistant", content=last_words))
     await memory.aput_messages(messages)
     await context.store.set(key, [])
-    await keep_a_copy(context)
+
+
+def _open_calls(agent: Any, messages: list[ChatMessage]) -> list[Any]:
+    if not (isinstance(agent, FunctionAgent) and messages and messages[-1].role == "assistant"):
+        return []
+    llm: Any = agent.llm
+    reply = ChatResponse(message=messages[-1])
+    return list(llm.get_tool_calls_from_response(reply, error_on_no_tool_call=False))
 
 
 async def keep_a_copy(context: Any) -> None:
@@ -43,8 +47,8 @@ async def keep_a_copy(context: Any) -> None:
         await context.store.set(_COPY, {"messages": await memory.aget_all(), "token_limit": limit})
 
 
-async def restore(context: Any, given: object = None) -> None:
-    """`given` is the memory that the user has passed to this run, if any."""
+async def restore(context: Any, given: object = None) -> bool:
+    """Returns whether there was a copy. `given` is the memory that the user passed, if any."""
     if copy := await context.store.get(_COPY, default=None):
         await context.store.set(_COPY, None)
         if not (given or await context.store.get("memory", default=None)):
@@ -52,3 +56,4 @@ async def restore(context: Any, given: object = None) -> None:
                 copy["messages"], token_limit=copy["token_limit"]
             )
             await context.store.set("memory", memory)
+    return bool(copy)

@@ -60,7 +60,7 @@ PATCHES = Patches(
     *(Patch(*each, "run", _agents.run) for each in (_AGENT, _AGENTS)),
     *(Patch(*each, "_init_context", _agents.start) for each in (_AGENT, _AGENTS)),
     *(
-        Patch(*each, name, partial(_agents.step, name))
+        Patch(*each, name, _agents.step)
         for each in (_AGENT, _AGENTS)
         for name in ("run_agent_step", "parse_agent_output", "call_tool")
     ),

@@ -12,12 +12,10 @@ from .._values.errors import BudgetExceededError
 from . import _memory
 from ._spans import BLOCK
 
-# Where the context keeps the id of the running step's pause. Parallel tools each have their own.
-KEY: ContextVar[str] = ContextVar("executionkit_llama_index_pause", default="")
-
-
-def key_of(step: str, event: Any) -> str:
-    return f"budget_pause_{step}_{getattr(event, 'tool_id', '').encode().hex()}"
+# The event that the running step handles. A pause is noted on it, and so is saved with it.
+EVENT: ContextVar[Any] = ContextVar("executionkit_llama_index_step", default=None)
+_PAUSE = "budget_pause"
+_QUESTION = "budget_question"
 
 
 async def pause(context: Any, text: str, error: BudgetExceededError) -> None:
@@ -25,14 +23,25 @@ async def pause(context: Any, text: str, error: BudgetExceededError) -> None:
     forget_refusals(BLOCK.get())
     await _memory.keep_a_copy(context)
     waiter = str(uuid4())
-    await context.store.set(KEY.get(), waiter)
+    EVENT.get()[_PAUSE] = [waiter, await context.store.get(_QUESTION, default=None)]
     event = InputRequiredEvent(prefix=text, reason=text, **figures_of(error))  # type: ignore[call-arg]
     await context.wait_for_event(HumanResponseEvent, waiter_event=event, waiter_id=waiter)
 
 
-async def resume(context: Any) -> None:
-    """Use up the response to this step's last pause, or else a later one would run it again."""
-    if waiter := await context.store.get(KEY.get(), default=None):
-        await context.wait_for_event(HumanResponseEvent, waiter_id=waiter)
-        await context.store.set(KEY.get(), None)
-        await _memory.restore(context)
+async def resume(context: Any) -> bool:
+    """Whether the step is to run. After a pause it uses up the response, so as to run once."""
+    event = EVENT.get()
+    if not event.get(_PAUSE):
+        return True
+    waiter, question = event[_PAUSE]
+    await context.wait_for_event(HumanResponseEvent, waiter_id=waiter)
+    event[_PAUSE] = None
+    if question != await context.store.get(_QUESTION, default=None):
+        return False
+    await _memory.restore(context)
+    return True
+
+
+async def abandon(context: Any) -> None:
+    """A new question has come. Steps that are still paused would wake at its first response."""
+    await context.store.set(_QUESTION, str(uuid4()))

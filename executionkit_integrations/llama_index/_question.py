@@ -1,7 +1,6 @@
 """An agent's call of its model, as the core's rule for on_limit="answer" needs it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,18 +9,16 @@ from llama_index.core.agent.workflow import ReActAgent
 from llama_index.core.llms import ChatMessage
 
 from .._meter.answer import (
-    Answer,
-    KeptAnswer,
+    BEFORE_THE_PROMPT,
     Question,
     Shortening,
     answer_limit,
-    answer_to,
+    answer_of,
     bytes_of,
 )
 from .._meter.request import Request
 from .._meter.scope import Scope
 from .._meter.threads import setting
-from .._values.errors import BudgetExceededError
 from ._request import family_of, is_tool_result, read_request
 
 _REACT_FORM = " Reply in this form:\nThought: I can answer without using any more tools.\nAnswer: "
@@ -58,25 +55,26 @@ class AgentQuestion(Question):
         with setting(_ANSWERING, self._llm):
             return await self._send(*args)
 
-    async def keep_for_formatting(self, formatting: Answer, output_cls: type) -> None:
+    def is_of_use(self, reply: Any) -> bool:
+        message = reply.message
+        has_calls = any(block.block_type == "tool_call" for block in message.blocks)
+        return bool(message.content or has_calls or message.additional_kwargs.get("tool_calls"))
+
+    def formatting(self, output_cls: type) -> Request:
         """Enough to format the answer, with the question but without the work between them."""
         bare = FormatQuestion(self.scope, self._send, self._messages, self._llm, output_cls)
         request = bare.request(Shortening(0, includes_older=True))
-        size = request.content.most_tokens() + bytes_of(answer_limit(request))
-        with suppress(BudgetExceededError):
-            await formatting.akeep(KeptAnswer(self.scope, answer_to(request, size)))
+        limit = answer_limit(request)
+        return answer_of(request.model, request.content.most_tokens() + bytes_of(limit), limit)
 
     def _last_messages(self, shortening: Shortening) -> list[ChatMessage]:
         messages = self._messages
         first = 0 if shortening.includes_older else _after_the_last_reply(messages)
         shortened = [_shortened(each, shortening) for each in messages[first:]]
-        # Mistral rejects a user's message straight after a tool's.
-        is_mistral = family_of(self._llm) == "MistralAI"
-        between = [ChatMessage(role="assistant", content="Noted.")] if is_mistral else []
         return [
             *messages[:first],
             *shortened,
-            *between,
+            ChatMessage(role="assistant", content=BEFORE_THE_PROMPT),
             ChatMessage(role="user", content=self.prompt),
         ]
 

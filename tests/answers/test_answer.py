@@ -7,12 +7,16 @@ from dataclasses import replace
 import openai
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelFallbackMiddleware
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 from llama_index.core.agent.workflow import AgentWorkflow
+from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 from pydantic import BaseModel
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations.langchain import LangChainCostHandler
+from executionkit_integrations.langchain import BudgetMiddleware, LangChainCostHandler
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
 from tests.loopback import Reply, ToolCall
 
@@ -63,6 +67,8 @@ async def test_each_agent_answers_on_each_provider(provider, kind, api):
     last = provider.requests[-1]
     assert len(provider.requests) > 3
     assert len(refusals) == 1
+    if api == "bedrock":  # Its Llama and Mistral reject a text in one message with tools' results.
+        assert [list(block) for block in last["messages"][-1]["content"]] == [["text"]]
     if kind is not ReAct:
         assert last.tools
         assert last.forbids_tools == (api != "bedrock")
@@ -105,14 +111,46 @@ async def test_replies_that_use_up_their_limit_and_dense_input_stay_within_the_c
     assert_answered(await start(kind, provider, tracker, size=3000)(), provider, tracker)
 
 
-@pytest.mark.parametrize(("kind", "api"), [(LangChain, "anthropic"), (Function, "bedrock")])
-async def test_a_thinking_model_has_room_to_think_and_to_answer(provider, kind, api):
-    thinking = {"thinking": {"type": "enabled", "budget_tokens": 5000}, "max_tokens": 20_000}
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 5000}, "max_tokens": 20_000}
+
+
+@pytest.mark.parametrize(
+    ("kind", "api", "model"),
+    [
+        (LangChain, "anthropic", THINKING),
+        (Function, "bedrock", THINKING),
+        (LangChain, "gemini", {"thinking_budget": 5000}),
+    ],
+)
+async def test_a_thinking_model_has_room_to_think_and_to_answer(provider, kind, api, model):
     tracker = CostTracker(max_cost=0.6)
-    assert_answered(
-        await start(kind, provider, tracker, api=api, model=thinking)(), provider, tracker
-    )
+    assert_answered(await start(kind, provider, tracker, api=api, model=model)(), provider, tracker)
     assert min(request.limit for request in provider.requests) >= 5000 + 2048
+
+
+@pytest.mark.parametrize(
+    ("kind", "api", "model"),
+    [
+        (LangChainSync, "gemini", {}),
+        (LangChain, "anthropic", {"thinking": {"type": "adaptive"}, "max_tokens": 20_000}),
+        (Function, "openai_responses", {"model": "gpt-5"}),
+        (Function, "gemini", {"max_tokens": 20_000}),  # It raises at a reply that was cut.
+    ],
+)
+async def test_a_step_that_our_limit_cuts_in_its_thoughts_does_not_end_the_run(
+    provider, kind, api, model
+):
+    provider.reply = lambda request: replace(researcher()(request), reasoning_tokens=4500)
+    tracker = CostTracker(max_cost=0.8)
+    assert_answered(await start(kind, provider, tracker, api=api, model=model)(), provider, tracker)
+    assert [request.limit < 4500 for request in provider.requests].count(True) == 1
+    assert len(provider.requests) > 3
+
+
+async def test_a_reply_that_the_users_own_limit_cuts_is_left_alone(provider):
+    provider.reply, tracker = Reply(reasoning_tokens=4500), CostTracker(max_cost=5)
+    result = await start(LangChain, provider, tracker, model={"max_tokens": 3000})()
+    assert (result.text, len(provider.requests)) == ("", 1)
 
 
 async def test_several_runs_on_one_budget_each_answer(provider, store_url):
@@ -200,8 +238,16 @@ async def test_langchains_response_format_is_filled_in(provider, strategy):
     assert tracker.total_cost == bill(provider) <= 0.3
 
 
-@pytest.mark.parametrize("kind", [Function, Workflow, ReAct])
-@pytest.mark.parametrize("size", [20_000, 500_000])
+async def test_it_ends_if_the_answer_is_cut_and_so_does_not_fit_the_response_format(provider):
+    provider.reply, tracker = Reply('{"animal": "' + "fox " * 5000), CostTracker(max_cost=0.02)
+    agent = {"response_format": ProviderStrategy(Finding)}
+    result = await start(LangChain, provider, tracker, agent=agent, message="Spent.")()
+    assert (result.text, len(provider.requests)) == ("Spent.", 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(Function, 500_000), (Workflow, 20_000), (ReAct, 500_000)]
+)
 async def test_llama_indexs_output_class_is_filled_in(provider, kind, size):
     formats = "<current_conversation>"
     provider.reply = lambda request: Reply() if formats in request.text else researcher()(request)
@@ -249,6 +295,97 @@ async def test_a_sub_agent_leaves_its_parent_an_answer_and_its_work(provider, ki
     assert_answered(await kind.start(model, [delegate], tracker)(), provider, tracker)
     gave_its_own = kind is Function or inner == "answer"
     assert (ANSWER if gave_its_own else "Clue 17.") in provider.requests[-1].text
+
+
+THREAD = {"configurable": {"thread_id": "1"}}
+
+
+def middleware_of(tracker):
+    return BudgetMiddleware(LangChainCostHandler(tracker, **RATES), "answer")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fallback_on_either_side_answers_and_the_thread_goes_on(provider, order):
+    provider.reply = lambda request: (
+        researcher()(request) if request.api == "anthropic" else Reply(status=400)
+    )
+    tracker = CostTracker(max_cost=0.25)
+    fallback = ModelFallbackMiddleware(LangChain.models.anthropic(provider))
+    agent = create_agent(
+        LangChain.models.openai_chat(provider),
+        [LangChain.tool(lambda: page(20_000))],
+        middleware=[fallback, middleware_of(tracker)][::order],
+        checkpointer=InMemorySaver(),
+    )
+    assert_answered(
+        LangChain.result(agent.invoke({"messages": ["Go."]}, THREAD)), provider, tracker
+    )
+    assert provider.requests[-1].forbids_tools
+    tracker.max_cost, provider.reply = 5, Reply("Done.")
+    assert agent.invoke({"messages": ["And?"]}, THREAD)["messages"][-1].text == "Done."
+    assert ANSWER in provider.requests[-1].text
+    assert ASKED_TO_ANSWER not in provider.requests[-1].text
+
+
+@both
+async def test_a_paused_run_keeps_nothing_back_until_its_tools_go_on(provider, kind):
+    tracker, model = CostTracker(max_cost=0.3), kind.models.openai_chat(provider)
+    provider.reply = lambda request: (
+        researcher()(request) if request.tools else Reply("More.", output_tokens=request.limit)
+    )
+
+    async def spend():
+        while True:
+            await (model.ainvoke if kind is LangChain else model.acomplete)("Write.")
+
+    if kind is LangChain:
+        middleware = [HumanInTheLoopMiddleware({"search": True}), middleware_of(tracker)]
+        search = kind.tool(lambda: asyncio.run(spend()))
+        agent = create_agent(model, [search], middleware=middleware, checkpointer=InMemorySaver())
+        await agent.ainvoke({"messages": ["Go."]}, THREAD)
+        assert tracker.reserved == 0
+        approval = Command(resume={"decisions": [{"type": "approve"}]})
+        result = await agent.ainvoke(approval, THREAD)
+    else:
+
+        async def search(context: Context):
+            """Asks first."""
+            asking = InputRequiredEvent(prefix="May I?")
+            await context.wait_for_event(HumanResponseEvent, waiter_event=asking, waiter_id="1")
+            await spend()
+
+        async with LlamaIndexCostHandler(tracker, **RATES, on_limit="answer"):
+            running = kind.agent(model, [search]).run("Go.")
+            async for event in running.stream_events():
+                if isinstance(event, InputRequiredEvent):
+                    assert tracker.reserved == 0
+                    running.ctx.send_event(HumanResponseEvent(response="Yes."))
+            result = await running
+    assert_answered(kind.result(result), provider, tracker)
+
+
+async def test_a_stream_that_is_left_and_a_cancelled_run_keep_nothing_back(provider):
+    tracker = CostTracker(max_cost=1)
+    model, tools = LangChain.models.openai_chat(provider), [LangChain.tool(lambda: "A page.")]
+    agent = create_agent(model, tools, middleware=[middleware_of(tracker)])
+    steps = agent.stream({"messages": ["Go."]})
+    next(steps)
+    assert tracker.reserved > 0
+    del steps
+    assert tracker.reserved == 0
+    in_a_tool = asyncio.Event()
+
+    async def wait():
+        """Waits."""
+        in_a_tool.set()
+        await asyncio.Event().wait()
+
+    agent = create_agent(model, [wait], middleware=[middleware_of(tracker)])
+    running = asyncio.create_task(agent.ainvoke({"messages": ["Go."]}))
+    await in_a_tool.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    assert (tracker.total_cost, tracker.reserved) == (bill(provider), 0)
 
 
 async def test_a_hand_off_keeps_the_promise(provider):

@@ -9,6 +9,7 @@ from llama_index.core.extractors import KeywordExtractor, QuestionsAnsweredExtra
 from llama_index.core.ingestion import IngestionPipeline
 from llama_index.core.schema import TextNode
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
+from pydantic import BaseModel
 
 from executionkit_integrations import BudgetExceededError, CostTracker, Rates
 from executionkit_integrations.llama_index import LlamaIndexCostHandler
@@ -32,7 +33,9 @@ def llm(provider):
 
 
 @each_kind
-@pytest.mark.parametrize("options", [{}, {"stop": "next_call"}, {"on_limit": "end"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"stop": "next_call"}, {"on_limit": "end"}, {"on_limit": "answer"}]
+)
 async def test_a_stopped_question_leaves_the_memory_in_order(provider, llm, kind, options):
     agent, tracker = kind.agent(llm, [kind.tool(lambda: "Clue 17.")]), CostTracker(max_cost=0.2)
     context = Context(agent)
@@ -113,6 +116,50 @@ async def test_a_pause_survives_saving_and_loading_the_context(provider, llm, ki
         running.ctx.send_event(HumanResponseEvent(response="Paid."))
         assert str(await running) == "Done."
     assert (len(provider.requests), len(ran)) == (paid + 1, paid)
+
+
+@each_kind
+async def test_a_new_question_takes_the_place_of_a_pause(provider, llm, kind):
+    tracker, ran = CostTracker(max_cost=0.2), []
+    agent = kind.agent(llm, [kind.tool(lambda: ran.append(1) or "Clue 17.")])
+    context = Context(agent)
+    with handler_of(tracker, on_limit="interrupt"):
+        running = agent.run("First question.", ctx=context)
+        await until_it_pauses(running)
+        await running.cancel_run()
+        running = agent.run("Second question.", ctx=context)
+        await until_it_pauses(running)
+        tracker.max_cost, provider.reply = 1, Reply("Done.")
+        running.ctx.send_event(HumanResponseEvent(response="Paid."))
+        assert str(await running) == "Done."
+    sent = provider.requests[-1]
+    assert (len(provider.requests), len(ran)) == (3, 1)
+    assert sent["messages"][-1]["content"] == "Second question."
+    assert sent.text.index("First question.") < sent.text.index("Clue 17.")
+
+
+class Finding(BaseModel):
+    animal: str
+
+
+async def test_an_output_class_that_the_budget_cannot_fill_in_does_not_make_end_raise(llm):
+    agent = Function.agent(llm, [Function.tool(lambda: "A page.")], output_cls=Finding)
+    with (
+        pytest.warns(UserWarning, match="structured output"),
+        handler_of(CostTracker(max_cost=0.2), on_limit="end", message="Spent."),
+    ):
+        output = await agent.run("Go.")
+    assert (str(output), output.structured_response) == ("Spent.", None)
+
+
+async def test_it_pauses_before_it_fills_in_an_output_class(provider, llm):
+    provider.reply, tracker = Reply(), CostTracker(max_cost=0.1)
+    with handler_of(tracker, on_limit="interrupt"):
+        running = Function.agent(llm, [], output_cls=Finding).run("Go.")
+        assert await until_it_pauses(running)
+        tracker.max_cost = 1
+        running.ctx.send_event(HumanResponseEvent(response="Paid."))
+        assert (await running).structured_response.keys() == {"animal"}
 
 
 async def test_one_response_resumes_parallel_tools_and_a_later_pause_repeats_nothing(provider, llm):

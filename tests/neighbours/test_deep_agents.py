@@ -101,3 +101,31 @@ def test_a_sub_agent_that_runs_away_leaves_room_for_the_answer(provider, mode):
     assert_valid(messages)
     assert messages[-1].text == agents.ANSWER
     assert 0.1 < handler.tracker.total_cost == agents.bill(provider) <= 0.4
+
+
+def test_a_parent_that_ends_gets_what_its_parallel_sub_agents_said_and_found(provider, mode):
+    task = ToolCall("task", {"description": "Look.", "subagent_type": "general-purpose"})
+    provider.script(Reply(tool_calls=[task] * 2))
+    provider.reply = Reply("A fox, I think.", tool_calls=[ToolCall("search")])
+    agent = create_deep_agent(
+        langchain_models.openai_chat(provider, max_tokens=50),
+        [agents.LangChain.tool(lambda: "Clue 17.")],
+        middleware=[BudgetMiddleware(LangChainCostHandler(max_cost=0.1, **agents.RATES), "end")],
+    )
+    messages = run(mode, agent, {"messages": [("user", "Go")]}, {})["messages"]
+    assert [each.text[:25] for each in messages[2:4]] == ["A fox, I think.\n\nClue 17."] * 2
+
+
+def test_a_refused_summary_is_followed_by_the_answer(provider, mode):
+    research = agents.researcher(tool_name="search")
+    provider.reply = lambda request: research(request) if request.tools else Reply("A summary.")
+    handler = LangChainCostHandler(max_cost=0.4, **agents.RATES)
+    agent = create_deep_agent(
+        langchain_models.openai_chat(provider, profile={"max_input_tokens": 25_000}),
+        [agents.LangChain.tool(lambda: agents.page(20_000))],
+        middleware=[BudgetMiddleware(handler, "answer")],
+    )
+    messages = run(mode, agent, {"messages": [("user", "Go")]}, {})["messages"]
+    assert_valid(messages)
+    assert messages[-1].text == agents.ANSWER
+    assert handler.tracker.total_cost == agents.bill(provider) <= 0.4
