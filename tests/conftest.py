@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from executionkit_integrations._meter import history
 from executionkit_integrations._wire import outgoing
 from tests.loopback import Provider
+from tests.sampling import mark_matrices
 from tests.store_urls import (  # noqa: F401 (importing a fixture registers it)
     _spare_postgres,
     pgbouncer_url,
@@ -53,11 +54,13 @@ def provider():
         yield provider
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(config, items):
     elsewhere = _markers_for_other_environments()
     deselected = {item for item in items if any(map(item.get_closest_marker, elsewhere))}
     config.hook.pytest_deselected(items=list(deselected))
     items[:] = [item for item in items if item not in deselected]
+    mark_matrices(items)
 
     if not os.environ.get("REAL_MODEL_URL"):
         skip = pytest.mark.skip(reason="Set REAL_MODEL_URL to the root of a llama.cpp server.")

@@ -1,0 +1,26 @@
+"""Marks the wide matrices, which the quick run leaves to `nox -t matrix`."""
+
+from collections import defaultdict
+
+import pytest
+
+
+def mark_matrices(items):
+    """Of a test's combinations, a few stay quick, which together use each value of each axis."""
+    cases_of = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("matrix"):
+            cases_of[item.parent, item.originalname].append(item)
+    for cases in cases_of.values():
+        for item in _beyond_a_sample(cases):
+            item.add_marker(pytest.mark.matrix)
+
+
+def _beyond_a_sample(cases):
+    # A case's id joins those of its values, so unlike their indices these parts repeat.
+    unused = {item: set(enumerate(item.callspec._idlist)) for item in cases}
+    while any(unused.values()):
+        used = unused.pop(max(unused, key=lambda item: len(unused[item])))
+        for values in unused.values():
+            values -= used
+    return unused
