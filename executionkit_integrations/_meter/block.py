@@ -33,8 +33,8 @@ class Block:
         self.outer = outer
         self.refusals = Refusals()
         self._token: Token[None] | None = None
-        self._around: Block | None = None  # The nearest block of the same handler, if any.
-        self._inside: list[Block] = []  # The open blocks that have this one as that.
+        self._outer_of_its_handler: Block | None = None
+        self._inners_of_its_handler: list[Block] = []
         self._copies: WeakSet[Block] | None = WeakSet()  # Those in threads; None once it ends.
 
     def outwards(self) -> Iterator["Block"]:
@@ -61,9 +61,9 @@ class Block:
 
     def enter(self) -> None:
         self._token = _ENTERED.set(None)
-        self._around = self.outer._nearest(self.handler) if self.outer else None
-        if self._around:
-            self._around._inside.append(self)
+        self._outer_of_its_handler = self.outer._nearest(self.handler) if self.outer else None
+        if self._outer_of_its_handler:
+            self._outer_of_its_handler._inners_of_its_handler.append(self)
 
     def leave(self, handler: Owner) -> "tuple[Block | None, Block | None]":
         """Returns the block that the handler ends, if any, and the innermost one from now on.
@@ -73,10 +73,10 @@ class Block:
         block = self._nearest(handler)
         if block is None:
             return None, self
-        if block._inside:
+        if block._inners_of_its_handler:
             # This context never had the inner block, as when a web server takes each step of a
             # generator in a new copy of it. Ending the outer one in its place would open the cap.
-            block = block._inside[-1]
+            block = block._inners_of_its_handler[-1]
         block.close()
         if not block._is_entered_here():
             block.handler = None  # The context that entered it cannot be reached from here.
@@ -92,8 +92,8 @@ class Block:
         copies, self._copies = self._copies, None
         for copy in list(copies or ()):
             copy.handler = copy._copies = None
-        if self._around and self in self._around._inside:
-            self._around._inside.remove(self)
+        if self._outer_of_its_handler and self in self._outer_of_its_handler._inners_of_its_handler:
+            self._outer_of_its_handler._inners_of_its_handler.remove(self)
 
     def _nearest(self, handler: Owner) -> "Block | None":
         entered = (each for each in self.outwards() if each._token is not None)

@@ -1,7 +1,7 @@
 """What is counted already, so that one request is never counted twice in a budget.
 
-It could be in two ways. A transport or a gateway in this process passes a request on, or an event
-that no wrap saw reports a request that the watcher saw.
+That could happen in two ways. A transport or a gateway in this process passes a request on, or an
+event that no wrap saw reports a request that the watcher saw.
 """
 
 import weakref
@@ -34,7 +34,7 @@ _ended_events: OrderedDict[Hashable, set[BudgetId]] = OrderedDict()
 
 
 def passing_on(call: Call | None) -> AbstractContextManager[None]:
-    """A request that is sent in this block only passes on this call's, or nobody's."""
+    """Requests sent in this block only forward this call's, so its budgets skip them."""
     return setting(_PASSING_ON, call and weakref.ref(call))
 
 

@@ -1,7 +1,6 @@
 """One cost in all of a call's budgets. An estimate can be booked first and corrected later."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 
 from .._books.records import call_record
 from .._pricing.quote import Quote
@@ -27,7 +26,7 @@ class Expense:
         routes: Sequence[Route],
         began_at: float,
     ) -> None:
-        self.replies: Sequence[Reply] = ()
+        self._reply = Reply()
         self.model = ""
         self._asked = request.model
         self._is_embedding = request.embedding
@@ -48,15 +47,15 @@ class Expense:
         self._rate_keys: dict[Payer, str | None] = {}
         self._warnings: list[tuple[Payer, str]] = []
 
-    def book(self, replies: Sequence[Reply], notices: Notices) -> list[Check]:
-        """Make the books show what these replies cost. Returns the caps that are now reached.
+    def book(self, reply: Reply, notices: Notices) -> list[Check]:
+        """Make the books show what this reply cost. Returns the caps that are now reached.
 
         The first booking takes the place of the routes' holds, and a later one corrects it. Only
         an estimate can be corrected. A booking that was interrupted can be repeated.
         """
-        self.model = self.model or storable(replies[-1].model or self._asked)
-        tallies = {payer: self._price(payer, replies) for payer in self._quotes}
-        entries = {route: self._entry_in(route, tallies, replies) for route in self._routes}
+        self.model = self.model or storable(reply.model or self._asked)
+        tallies = {payer: self._price(payer, reply) for payer in self._quotes}
+        entries = {route: self._entry_in(route, tallies, reply) for route in self._routes}
         reached = []
         for route, entry in entries.items():
             try:
@@ -66,7 +65,7 @@ class Expense:
                     raise
                 _, payer = route.members[0]
                 self._warnings.append((payer, str(error)))
-        self.replies, self._booked, self._entries = replies, tallies, entries
+        self._reply, self._booked, self._entries = reply, tallies, entries
         for route, entry in entries.items():
             if route.hold and route.hold.id == entry.id:
                 route.hold = None
@@ -81,9 +80,8 @@ class Expense:
         self._announced = self._booked
         notices.warnings += self._warnings
         self._warnings = []
-        for reply in self.replies:
-            if reply.doubt:
-                self._warn_of_an_estimate(reply.doubt, notices)
+        if self._reply.doubt:
+            self._warn_of_an_estimate(self._reply.doubt, notices)
 
     def was_free(self, payer: Payer) -> bool:
         """Whether a free model was asked for, and no paid one answered."""
@@ -99,24 +97,23 @@ class Expense:
             notices.warnings.append((innermost, warning))
 
     def _unannounced(self, payer: Payer) -> CallRecord:
-        return self._record_of(_difference(self._booked, self._announced)[payer], payer)
+        now, before = self._booked[payer], self._announced.get(payer)
+        return self._record_of(now if before is None else now.minus(before), payer)
 
     def _record_of(self, tally: Tally, payer: Payer) -> CallRecord:
-        return call_record(self.model, self._step, self._details(payer, self.replies), tally)
+        return call_record(self.model, self._step, self._details(payer, self._reply), tally)
 
-    def _entry_in(
-        self, route: Route, tallies: Mapping[Payer, Tally], replies: Sequence[Reply]
-    ) -> Entry:
+    def _entry_in(self, route: Route, tallies: Mapping[Payer, Tally], reply: Reply) -> Entry:
         _, innermost = route.members[-1]
-        details = self._details(innermost, replies)
+        details = self._details(innermost, reply)
         details.budget = route.named_budget
         charge = route.charge(self.model, self._step, tallies, details)
         earlier = self._entries.get(route)
         entry = earlier.corrected(charge) if earlier else route.entry_for(charge, self._id)
-        entry.is_provisional = any(reply.doubt or reply.is_queued for reply in replies)
+        entry.is_provisional = bool(reply.doubt or reply.is_queued)
         return entry
 
-    def _details(self, payer: Payer, replies: Sequence[Reply]) -> Details:
+    def _details(self, payer: Payer, reply: Reply) -> Details:
         return Details(
             kind="call",
             id=self._id,
@@ -129,19 +126,12 @@ class Expense:
             media=self._media,
             run_id=self._run_id,
             is_embedding=self._is_embedding,
-            replies=tuple(replies),
+            replies=(reply,),
         )
 
-    def _price(self, payer: Payer, replies: Sequence[Reply]) -> Tally:
-        tallies = []
-        for reply in replies:
-            cost = self._quotes[payer].cost(reply)
-            tallies.append(cost.tally)
-            self._rate_keys[payer] = cost.rate_key
-            if cost.warnings and any(payer in route.payer_of.values() for route in self._routes):
-                self._warnings += [(payer, warning) for warning in cost.warnings]
-        return reduce(Tally.plus, tallies)
-
-
-def _difference(now: Mapping[Payer, Tally], before: Mapping[Payer, Tally]) -> Mapping[Payer, Tally]:
-    return {payer: tally.minus(before[payer]) for payer, tally in now.items()} if before else now
+    def _price(self, payer: Payer, reply: Reply) -> Tally:
+        cost = self._quotes[payer].cost(reply)
+        self._rate_keys[payer] = cost.rate_key
+        if cost.warnings and any(payer in route.payer_of.values() for route in self._routes):
+            self._warnings += [(payer, warning) for warning in cost.warnings]
+        return cost.tally

@@ -3,7 +3,6 @@
 from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from .._providers.estimate import Content
@@ -17,13 +16,8 @@ SMALL_INPUT = 2_000  # Below this many bytes, a token for each is close enough.
 _LATEST_INPUTS = 256
 _MOST_CLUES = 16
 
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
 _longest_replies: OrderedDict[str, int] = OrderedDict()  # By model.
-_conversations: OrderedDict[str, int] = (
-    OrderedDict()
-)  # Their tokens, by the id of their last reply.
+_conversations: OrderedDict[str, int] = OrderedDict()  # Tokens, by the id of the last reply.
 
 
 @dataclass(eq=False)
@@ -78,8 +72,10 @@ def _earlier_inputs(model: str, texts: Counter[int]) -> list[KnownInput]:
     return list(found)
 
 
-def note_reply(model: str, tokens: int) -> None:
-    _remember(_longest_replies, model, max(tokens, _longest_replies.get(model, 0)))
+def note_reply(model: str, tokens: int, had_a_limit: bool) -> None:
+    """A reply that had a limit does not show how little the model writes without one."""
+    if model in _longest_replies or not had_a_limit:
+        _remember(_longest_replies, model, max(tokens, _longest_replies.get(model, 0)))
 
 
 def length_to_reserve(model: str) -> int:
@@ -103,7 +99,7 @@ def forget_all() -> None:
     _inputs.clear()
 
 
-def _remember(latest: OrderedDict[_Key, _Value], key: _Key, value: _Value) -> None:
+def _remember(latest: OrderedDict[str, int], key: str, value: int) -> None:
     """Threads may lose an update, which only makes a reservation less close."""
     latest.pop(key, None)
     latest[key] = value

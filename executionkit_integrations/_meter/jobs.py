@@ -27,7 +27,7 @@ def correct(reply: Reply) -> None:
         return
     if expense := _waiting.pop(reply.id, None):
         notices = Notices(uses_shared_store=True)
-        expense.book([*expense.replies[:-1], reply], notices)
+        expense.book(reply, notices)
         expense.announce(notices)
         notices.tell()
         notices.warn()

@@ -1,7 +1,8 @@
 """The run of a model's method, which reserves as it starts.
 
 The first HTTP request or inner run that spends for it takes that reservation over, and counts
-itself. Only a run that nothing took over counts the framework's figures.
+itself. The framework's figures count only if nothing took it over, or if the watcher found no usage
+in the reply.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 from .._tracker.budget import BudgetId
 from .._values.errors import BudgetError
 from .._values.usage import CallUsage, Reply, is_passed_on
-from . import counted
+from . import counted, messages
 from .call import Call, Outcome
 from .meter import Meter
 from .request import Request
@@ -65,13 +66,13 @@ class ModelRun(Run):
         self._wrapper = (
             wrapper if wrapper and wrapper.request.embedding == request.embedding else None
         )
-        self._untaken: list[Call] = []  # Its reservation, in a list, as `pop` is atomic.
+        self._own_reservation: list[Call] = []  # In a list, as `pop` is atomic.
         self._has_requests = False
         self._calls_itself = False  # As `complete` may call `chat`, which then counts for both.
         self._inner_usages: list[CallUsage | None] | None = None  # Once it has an inner run.
-        self._unread: Call | None = None  # A request's call, whose reply gave the watcher no usage.
+        self._call_without_usage: Call | None = None  # In its reply, as the watcher read it.
         self._reader = Reader()
-        self._is_admitted = self._is_read = False
+        self._is_admitted = self._has_given_a_chunk = self._is_given_up = False
 
     # What an adapter supplies.
 
@@ -103,19 +104,19 @@ class ModelRun(Run):
     def lower_limit(self, limit: int) -> None:
         """Make the method use this output limit. The watcher also writes it into the request."""
 
-    def without_a_count(self, why: str) -> Outcome:
+    def without_a_count(self) -> Outcome:
         """For `read`, of an embedding. A local model needs no rate, and is free without one."""
         is_local = self.scope.is_watched and not (self.request.is_remote or self._has_requests)
         rates = (
             meter.prices.find(self.request.model, embedding=True) for meter in self.scope.meters
         )
-        return Outcome() if is_local and not any(rates) else Outcome(Reply(doubt=why))
+        return Outcome() if is_local and not any(rates) else Outcome(Reply(doubt=messages.NO_COUNT))
 
     # 1. The start.
 
     @property
     def reservation(self) -> Call | None:
-        return next(iter(self._untaken), None)
+        return next(iter(self._own_reservation), None)
 
     def start(self) -> None:
         call = self._reserving()
@@ -133,10 +134,12 @@ class ModelRun(Run):
         wrapper, call = self._wrapper, None
         if wrapper:
             wrapper._inner_usages = wrapper._inner_usages or []
+            if self.is_stream:
+                wrapper.on_close.append(self._wrapper_closed)
             call = wrapper._hand_over(self.request, self.scope.meters)
         call = self._as_ours(call or self.own_call())
         call.keeps_place = wrapper is not None
-        self._untaken.append(call)
+        self._own_reservation.append(call)
         return call
 
     def own_call(self) -> Call:
@@ -149,6 +152,8 @@ class ModelRun(Run):
 
     def _admitted(self, call: Call) -> None:
         self._is_admitted = True
+        if self.is_stream:
+            self._reader.starts_here()
         for place in self.scope.places if call.is_free else ():
             place.note_free_call()
         if call.is_lowered:
@@ -164,7 +169,7 @@ class ModelRun(Run):
     def call_for(self, sent: Request, meters: Sequence[Meter]) -> Call:
         """The call of one of its HTTP requests. Only the first can be reserved already."""
         self._has_requests = True
-        self._settle_unread()
+        self._settle_as_an_estimate()
         call = self._as_ours(self._hand_over(sent, meters) or new_call(sent, meters))
         call.forms += [run.request.content for run in self.outwards() if isinstance(run, ModelRun)]
         call.keeps_place = True
@@ -176,15 +181,15 @@ class ModelRun(Run):
         self.calls.append(call)
         return call
 
-    def take_back(self, call: Call) -> None:
+    def count_by_framework(self, call: Call) -> None:
         """The watcher found no usage in this request's reply, so the framework's must do."""
-        self._settle_unread()
-        self._unread = call
+        self._settle_as_an_estimate()
+        self._call_without_usage = call
 
     def _hand_over(self, request: Request, meters: Sequence[Meter]) -> Call | None:
         """The reservation, if it covers this. Or else it is released, for a new one to be taken."""
         try:
-            call = self._untaken.pop()
+            call = self._own_reservation.pop()
         except IndexError:
             return None
         if call.meters == meters and call.adopt(request):
@@ -192,9 +197,9 @@ class ModelRun(Run):
         call.finish(Outcome())
         return None
 
-    def _settle_unread(self) -> None:
-        """With several requests, the framework's figures may be their sum."""
-        call, self._unread = self._unread, None
+    def _settle_as_an_estimate(self) -> None:
+        """The framework's figures will not do, as they may be the sum of several requests."""
+        call, self._call_without_usage = self._call_without_usage, None
         if call:
             self.reached = call.finish(Outcome(Reply())) or self.reached
 
@@ -202,18 +207,30 @@ class ModelRun(Run):
 
     def resume(self) -> Token[Any]:
         self._reader.come()
+        if call := self.reservation:
+            call.is_unsent = False
         return super().resume()
 
     def pause(self, token: Token[Any]) -> None:
         super().pause(token)
         self._reader.leave()
+        if self.is_stream and not self._has_given_a_chunk and (call := self.reservation):
+            call.is_unsent = self.sends_http and self.scope.is_watched
 
     def saw(self, chunk: Any) -> None:
-        self._is_read = True
+        if self._is_given_up:
+            raise GeneratorExit
+        self._has_given_a_chunk = True
         text = self.text_of(chunk)
         call = self.reservation or (self.calls[-1] if self.calls else None)
         if call and call.is_open:
-            call.progress(text, may_cut=self.may_cut and call is not self._unread)
+            call.progress(text, may_cut=self.may_cut and call is not self._call_without_usage)
+
+    def _wrapper_closed(self, is_broken: bool) -> None:
+        """LangChain reads a sync stream on a pool's threads, and leaves it open if cancelled."""
+        self._is_given_up = is_broken
+        if is_broken and self.is_open and self._reader.left_at is not None:
+            self.broke(GeneratorExit())
 
     @property
     def may_cut(self) -> bool:
@@ -222,28 +239,28 @@ class ModelRun(Run):
     # 4. The end.
 
     def end(self, result: Any) -> None:
-        result, call, outcome = self._closing(result)
-        self._ended(result, call and call.finish(outcome))
+        result, call, outcome = self._outcome_of_result(result)
+        self._after_result(result, call and call.finish(outcome))
 
     async def aend(self, result: Any) -> None:
-        result, call, outcome = self._closing(result)
-        self._ended(result, call and await call.afinish(outcome))
+        result, call, outcome = self._outcome_of_result(result)
+        self._after_result(result, call and await call.afinish(outcome))
 
     def broke(self, error: BaseException) -> None:
-        call, outcome = self._failing(error)
+        call, outcome = self._outcome_of_error(error)
         if call:
             call.finish(outcome)
-        self._failed(error)
+        self._after_error(error)
 
     async def abroke(self, error: BaseException) -> None:
-        call, outcome = self._failing(error)
+        call, outcome = self._outcome_of_error(error)
         if call:
             await call.afinish(outcome)
-        self._failed(error)
+        self._after_error(error)
 
-    def _closing(self, result: Any) -> tuple[Any, Call | None, Outcome]:
+    def _outcome_of_result(self, result: Any) -> tuple[Any, Call | None, Outcome]:
         """Returns the result, and the call that is left to finish, if any, with its outcome."""
-        call = self._close(is_broken=False)
+        call = self._close_requests(is_broken=False)
         if not (call or self._wrapper or self._inner_usages is not None):
             return result, None, Outcome()
         result = self.streamed_result() if self.is_stream else result
@@ -264,12 +281,14 @@ class ModelRun(Run):
             self.calls.append(call)
         return call, outcome
 
-    def _failing(self, error: BaseException) -> tuple[Call | None, Outcome]:
-        call = self._close(is_broken=True)
+    def _outcome_of_error(self, error: BaseException) -> tuple[Call | None, Outcome]:
+        call = self._close_requests(is_broken=True)
         if call is None:
             return None, Outcome()
         outcome = self.read_failure(error)
-        is_unread_stream = self.is_stream and isinstance(error, GeneratorExit) and not self._is_read
+        is_unread_stream = (
+            self.is_stream and isinstance(error, GeneratorExit) and not self._has_given_a_chunk
+        )
         has_sent_nothing = self.scope.is_watched and (self.sends_http or is_unread_stream)
         if self._has_requests:
             outcome.is_billed = True
@@ -280,18 +299,18 @@ class ModelRun(Run):
             self.calls.append(call)
         return call, outcome
 
-    def _close(self, is_broken: bool) -> Call | None:
+    def _close_requests(self, is_broken: bool) -> Call | None:
         """Returns the call that only the framework's figures can settle, if there is one."""
         while self.on_close:
             self.on_close.pop()(is_broken)
         self.is_open = False
         if any(call.reply and not call.was_lost for call in self.calls):
-            self._settle_unread()
-        call, self._unread = self._unread or self.reservation, None
-        self._untaken.clear()
+            self._settle_as_an_estimate()
+        call, self._call_without_usage = self._call_without_usage or self.reservation, None
+        self._own_reservation.clear()
         return call
 
-    def _ended(self, result: Any, reached: Any) -> None:
+    def _after_result(self, result: Any, reached: Any) -> None:
         self.note_result(result)
         self.reached = reached or self.reached
         if self.reached and self.is_stream and result is None:
@@ -299,7 +318,7 @@ class ModelRun(Run):
         self._conclude()
         super().end(self.as_response(result) if self.reached else result)
 
-    def _failed(self, error: BaseException) -> None:
+    def _after_error(self, error: BaseException) -> None:
         refusal, self.refusal, self.reached = self.refusal, None, None
         self._conclude()
         if isinstance(error, BudgetError) or not isinstance(error, Exception):

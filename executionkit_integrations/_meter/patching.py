@@ -8,9 +8,10 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 import wrapt
 
@@ -116,6 +117,25 @@ class Patches:
             base.__pydantic_init_subclass__ = classmethod(wrap_new_subclass)
 
 
+class _BoundWrap(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """`wrapt` refuses to copy or pickle a method, and users pass `model.invoke` around."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self._self_instance is None:
+            return self
+        return getattr(deepcopy(self._self_instance, memo), self.__name__)
+
+
+class _Wrap(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundWrap
+
+
 def _owner_of(patch: Patch) -> Any:
     module = sys.modules.get(patch.module)
     return getattr(module, patch.owner, None) if patch.owner else module
@@ -150,7 +170,7 @@ def _wrap(owner: object, patch: Patch, method: Any) -> None:
         # This wrapper gets the instance as its only argument.
         wrap = method.getter(wrapt.FunctionWrapper(method.fget, patch.wrapper))
     else:
-        wrap = wrapt.FunctionWrapper(method, patch.wrapper)
+        wrap = _Wrap(method, patch.wrapper)
     setattr(owner, patch.name, wrap)
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 
 from .._tracker.budget import BudgetId
@@ -19,7 +20,9 @@ STALL_SECONDS = 3.0  # A stream or an event loop that stands still for this long
 # A web server reads each step of a stream on whichever thread is free, so a thread is taken to be
 # a stream's only reader once no other has come for this long.
 _OWN_READER_SECONDS = 0.5
+_MOST_READERS = 16
 
+_READERS: ContextVar[tuple[object, ...]] = ContextVar("executionkit_readers", default=())
 _asked_at: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, float] = weakref.WeakKeyDictionary()
 
 
@@ -31,6 +34,13 @@ class Reader:
         self.has_moved = False  # To another thread.
         self.is_caller = False  # Whether that thread is known to make calls between the steps.
         self.left_at: float | None = time.monotonic()  # None during a step.
+        self._has_stalled = False
+        self.reference = object()
+
+    def starts_here(self) -> None:
+        """An async reader may wait for the tasks that it starts, as LangChain does for a call."""
+        if asyncio._get_running_loop():
+            _READERS.set((*_READERS.get(), self.reference)[-_MOST_READERS:])
 
     def come(self) -> None:
         self.left_at = None
@@ -42,6 +52,13 @@ class Reader:
     def away_for(self, now: float) -> float:
         left_at = self.left_at
         return -1.0 if left_at is None else now - left_at
+
+    def is_stalled(self, now: float) -> bool:
+        """A reader that has stood still once, as to make a call, is likely to do so again."""
+        if self.away_for(now) < (_OWN_READER_SECONDS if self._has_stalled else STALL_SECONDS):
+            return False
+        self._has_stalled = True
+        return True
 
 
 class Reservation:
@@ -58,9 +75,10 @@ class Reservation:
         self.meters = meters
         self.price = CallPrice(request, meters)
         self.held: dict[Payer, int] | None = None  # At each payer's rates, once it is admitted.
-        self.is_lowered = False  # If it is, `output_limit` must be sent.
+        self.is_lowered = False  # Or was given a limit. Either way `output_limit` must be sent.
         self.keeps_place = False  # Whether its run was admitted before, so that it joins no queue.
-        self.forms = [request.content]  # Its input as the runs around it had it too.
+        self.forms = [request.content]  # Its input, as the framework and HTTP each have it.
+        self._was_passed = False  # By a call that counted it at less than it holds.
 
         # The rule for an agent's answer sets these.
         self.surcharge: Callable[[Payer, int], int] | None = None  # To hold too, by output limit.
@@ -74,6 +92,8 @@ class Reservation:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.enclosing: Sequence[Reservation] = ()
         self.reader: Reader | None = None
+        self.readers_here: tuple[object, ...] = ()
+        self.is_unsent = False  # Whether it is a stream's, whose request goes at the first read.
         self.progress_at = 0.0
 
         # The last payer that leads to a budget prices it, so an observer with no rate goes first.
@@ -106,7 +126,7 @@ class Reservation:
         return agent.answering if agent else None
 
     def note_caller(self, is_async: bool) -> None:
-        self.thread = threading.get_ident()
+        self.thread, self.readers_here = threading.get_ident(), _READERS.get()
         if is_async:
             # Weakly, as a cancelled task keeps its frames, and with them the streams that it read.
             self.task, self.loop = weakref.ref(asyncio.current_task()), asyncio.get_running_loop()
@@ -116,7 +136,7 @@ class Reservation:
 
         The request may use up the tokens that were allowed for a hidden prompt.
         """
-        if self.held is None:
+        if self.held is None or self._was_passed:
             return False
         limit = self.output_limit
         must_lower = self.is_lowered and (sent.output_limit is None or sent.output_limit > limit)
@@ -158,8 +178,13 @@ class Reservation:
             reader.is_caller = True
         return reader.is_caller and not reader.has_moved
 
+    def is_read_around(self, other: "Reservation") -> bool:
+        """Whether the other call comes from this stream's async reader, between two chunks."""
+        reader = self.reader
+        return bool(reader and reader.left_at and reader.reference in other.readers_here)
+
     def is_stalled(self, now: float) -> bool:
-        if self.reader and self.reader.away_for(now) >= STALL_SECONDS:
+        if self.is_unsent or (self.reader and self.reader.is_stalled(now)):
             return True
         return self.loop is not None and _is_held_up(self.loop, now)
 
@@ -172,7 +197,11 @@ class Reservation:
                 continue
             if budget in hold.amounts and period in hold.slot.periods:
                 held = hold.amounts[budget]
-                likely = held if in_full else self.price.expected_cost(route.payer_of[budget])
+                if in_full:
+                    return held, held
+                # An unsent stream asks the cap again when its request goes.
+                likely = 0 if self.is_unsent else self.price.cost_while_idle(route.payer_of[budget])
+                self._was_passed |= likely < held
                 return held, min(held, likely)
         return 0, 0
 

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from threading import Thread
+from types import GeneratorType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from . import pools
 from .patching import Patch, Patches
@@ -18,6 +20,7 @@ _Values = Sequence[tuple[ContextVar[Any], object]]
 _Reader = Callable[[bool], object]
 
 _carried: dict[ContextVar[Any], _Reader] = {}
+_left_by: WeakKeyDictionary[object, _Values] = WeakKeyDictionary()  # Each generator's last step.
 _IS_SUBMITTING = ContextVar("executionkit_submitting", default=False)
 
 
@@ -49,6 +52,12 @@ def _submit(submit: Any, pool: Any, args: Any, kwargs: Any) -> Any:
         return submit(partial(_run_with, values, args[0]), *args[1:], **kwargs)
 
 
+def _give_task(give: Any, pool: Any, args: Any, kwargs: Any) -> Any:
+    """For the methods of `multiprocessing.pool.ThreadPool`, which take a function first."""
+    function = partial(_run_with, _values(is_thread=False), args[0] if args else kwargs.pop("func"))
+    return give(function, *args[1:], **kwargs)
+
+
 def _start(start: Any, thread: Thread, args: Any, kwargs: Any) -> Any:
     values = [] if _IS_SUBMITTING.get() else _values(is_thread=True)
     if values:
@@ -60,6 +69,18 @@ def _start(start: Any, thread: Thread, args: Any, kwargs: Any) -> Any:
 
         vars(thread)["run"] = run_covered
     return start(*args, **kwargs)
+
+
+def _take_step(take: Any, _: None, args: Any, kwargs: Any) -> Any:
+    """Starlette steps a generator in a new context each time, which would end a block in it."""
+    [steps] = args
+    if not isinstance(steps, GeneratorType):
+        return take(steps)
+    for variable, value in _left_by.pop(steps, ()):
+        variable.set(value)
+    result = take(steps)
+    _left_by[steps] = [(variable, variable.get()) for variable in tuple(_carried)]
+    return result
 
 
 def _values(is_thread: bool) -> _Values:
@@ -79,5 +100,10 @@ def _run_with(values: _Values, function: Callable[..., Any], /, *args: Any, **kw
 PATCHES = Patches(
     Patch("concurrent.futures.thread", "ThreadPoolExecutor", "submit", _submit, is_plain=True),
     Patch("threading", "Thread", "start", _start, is_plain=True),
+    *(
+        Patch("multiprocessing.pool", "ThreadPool", name, _give_task)
+        for name in ("apply_async", "_map_async", "imap", "imap_unordered")
+    ),
+    Patch("starlette.concurrency", "", "_next", _take_step),
     if_missing="a `with` block does not reach other threads.",
 )

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from .._meter.meter import Meter
 from .._values.names import quoted_model
 
-NO_LAST_COUNTS = "its stream ended before its last count of usage."
-
 
 def unpriced(api: str) -> str:
     return (

@@ -9,6 +9,7 @@ _CHAT = ("langchain_core.language_models.chat_models", "BaseChatModel")
 _TEXT = ("langchain_core.language_models.llms", "BaseLLM")
 _TOOL = ("langchain_core.tools.base", "BaseTool")
 _RETRIEVER = ("langchain_core.retrievers", "BaseRetriever")
+_CLASSIC_CHAIN = ("langchain_classic.chains.base", "Chain")
 
 _PUBLIC: dict[str, Wrapper] = {
     "invoke": _runs.with_config,
@@ -38,8 +39,10 @@ OF_THE_HANDLER = Patches(
     Patch(*_CHAT, "_achat_model_stream_v3", _runs.astream_v3, is_optional=True),
     Patch(*_TOOL, "run", _tools.run),
     Patch(*_TOOL, "arun", _tools.arun),
-    Patch(*_RETRIEVER, "invoke", _tools.retrieve),
-    Patch(*_RETRIEVER, "ainvoke", _tools.aretrieve),
+    Patch(*_RETRIEVER, "invoke", _tools.invoke),
+    Patch(*_RETRIEVER, "ainvoke", _tools.ainvoke),
+    Patch(*_CLASSIC_CHAIN, "invoke", _tools.invoke),
+    Patch(*_CLASSIC_CHAIN, "ainvoke", _tools.ainvoke),
     if_missing="its calls reserve nothing, and parallel ones can pass the cap together.",
 )
 

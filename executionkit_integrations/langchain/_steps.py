@@ -13,9 +13,9 @@ _MOST_OPEN_CHAINS = 10_000  # One that is opened by hand may never end.
 
 # The running tool's name, and that of the agent that called it.
 TOOL: ContextVar[tuple[str, object] | None] = ContextVar("executionkit_tool", default=None)
-threads.carry(TOOL)
+threads.carry(TOOL, lambda is_thread: None if is_thread else TOOL.get())
 
-_names: OrderedDict[object, str] = OrderedDict()  # Of each open chain, or of the nearest around it.
+_names: OrderedDict[object, str] = OrderedDict()  # Of each open step, or of the nearest around it.
 
 
 def started(run_id: object, parent_id: object, name: object, tags: Iterable[str] | None) -> None:
@@ -27,6 +27,10 @@ def started(run_id: object, parent_id: object, name: object, tags: Iterable[str]
 
 def ended(run_id: object) -> None:
     _names.pop(run_id, None)
+
+
+def is_open(run_id: object) -> bool:
+    return run_id in _names
 
 
 def step_of(config: Mapping[str, Any]) -> str:

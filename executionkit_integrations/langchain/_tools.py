@@ -44,13 +44,13 @@ async def arun(method: Any, tool: Any, args: Any, kwargs: Any) -> Any:
         return await method(*args, **kwargs)
 
 
-def retrieve(method: Any, retriever: Any, args: Any, kwargs: Any) -> Any:
-    """A retriever sets no config, so its embeddings would miss the handlers that it is given."""
+def invoke(method: Any, runnable: Any, args: Any, kwargs: Any) -> Any:
+    """A retriever or a classic chain sets no config, so its requests would miss its handlers."""
     with as_a_step(argument(args, kwargs, 1, "config")):
         return method(*args, **kwargs)
 
 
-async def aretrieve(method: Any, retriever: Any, args: Any, kwargs: Any) -> Any:
+async def ainvoke(method: Any, runnable: Any, args: Any, kwargs: Any) -> Any:
     with as_a_step(argument(args, kwargs, 1, "config")):
         return await method(*args, **kwargs)
 

@@ -18,15 +18,11 @@ from .._values.errors import BudgetError
 from . import _reply
 from ._request import NOT_FINISHED, family_of, inner_model, last_results, read_request
 
-NO_COUNT = (
-    "this embedding model does not pass on its provider's count. Give the handler a tokenizer."
-)
-
 
 class LlamaIndexRun(ModelRun):
     """Surrounds an LLM's public method, or the one in which an embedding model sends a request."""
 
-    cuts_streams = False
+    cuts_streams = False  # The reader is promised the whole reply, and then the error.
     model: Any
 
     def __init__(
@@ -77,7 +73,7 @@ class LlamaIndexRun(ModelRun):
         if self._misses is not None and self._misses == _cache_misses(self._method):
             return Outcome()  # The method's own cache answered.
         if self.request.embedding:
-            return self.without_a_count(NO_COUNT)
+            return self.without_a_count()
         if self.is_stream:
             return Outcome(self._chunks.final_reply(), _reply.output_of(result))
         reply = _reply.read_response(result, self.model, self.request.model)

@@ -273,3 +273,15 @@ def test_a_routers_classifier_is_counted_and_capped(provider):
         with pytest.raises(BudgetExceededError):
             agent.invoke({"messages": ["Hi"]})
     assert (len(asked), len(provider.bill), handler.tracker.total_cost) == (2, 2, 0.08)
+
+
+def test_a_direct_call_in_a_classic_chain_is_covered_by_its_handler(provider):
+    from langchain_classic.chains import TransformChain
+
+    def ask(_):
+        return {"answer": openai_client(provider).chat.completions.create(**CHAT).id}
+
+    chain = TransformChain(input_variables=[], output_variables=["answer"], transform=ask)
+    handler = LangChain.Handler(**RATES)
+    chain.invoke({}, {"callbacks": [handler]})
+    assert handler.tracker.total_cost == billed(provider) > 0

@@ -12,6 +12,7 @@ import requests
 
 from executionkit_integrations import BudgetExceededError
 from tests.core.clients import RATES, LangChain, LlamaIndex, billed, frameworks
+from tests.langchain.helpers import auntil
 from tests.loopback import Reply, langchain_models, llama_index_models
 from tests.wire.helpers import CHAT, cost_warnings, openai_client
 
@@ -167,3 +168,57 @@ def test_a_dropped_async_stream_makes_asyncio_log_nothing(provider, framework, o
             asyncio.run(read_one_chunk(handler, linger))
     assert logged == []
     assert (handler.tracker.usage.llm_calls, handler.tracker.reserved) == (2, 0)
+
+
+def test_streams_that_are_all_made_before_any_is_read_stop_at_the_cap(provider):
+    llm = llama_index_models.openai_chat(provider, max_tokens=1000)
+    provider.script(Reply(output_tokens=3))
+    provider.reply = Reply(output_tokens=1000)
+    with LlamaIndex.Handler(**RATES, max_cost=2.5, raise_on_exit=False) as handler:
+        llm.complete("Hi")
+        for stream in [llm.stream_complete("Hi") for _ in range(5)]:
+            with suppress(BudgetExceededError):
+                list(stream)
+    assert 2 < exact_total(handler) == billed(provider) < 3.5
+
+
+async def test_streams_that_are_gathered_do_not_wait_for_each_others_readers(provider):
+    llm = llama_index_models.openai_chat(provider)
+    with LlamaIndex.Handler(**RATES, max_cost=5, max_wait=1) as handler:
+        for stream in await asyncio.gather(*(llm.astream_complete("Hi") for _ in range(3))):
+            assert [chunk async for chunk in stream]
+    assert exact_total(handler) == billed(provider)
+
+
+async def test_a_cancelled_stream_that_is_read_on_a_thread_is_hung_up_on(provider):
+    provider.reply, chunks = Reply(output_tokens=1000, chunk_delay=0.005), []
+
+    async def read():
+        async for chunk in langchain_models.bedrock(provider).astream("Hi"):
+            chunks.append(chunk)
+
+    with cost_warnings(), LangChain.Handler(**RATES) as handler:
+        reading = asyncio.create_task(read())
+        await auntil(lambda: len(chunks) > 5)
+        reading.cancel()
+        await auntil(lambda: handler.tracker.total_cost)
+    assert (handler.tracker.reserved, billed(provider) < 0.5) == (0, True)
+
+
+def test_an_error_that_only_quotes_our_option_leaves_it_on(provider):
+    model = langchain_models.openai_chat(provider, stream_usage=False)
+    quoting = httpx.Response(422, json={"detail": {"input": {"stream_options": {}}}})
+    with LangChain.Handler(**RATES) as handler:
+        invalid = httpx.Client(transport=httpx.MockTransport(lambda _: quoting))
+        invalid.post(f"{provider.openai_url}/chat/completions", json=STREAMED)
+        list(model.stream("Hi"))
+    assert exact_total(handler) == billed(provider)
+
+
+async def test_a_reader_that_makes_calls_does_not_wait_for_its_own_stream(provider):
+    model = langchain_models.openai_chat(provider)
+    provider.reply = Reply(output_tokens=3)
+    with LangChain.Handler(**RATES, max_cost=10, max_wait=1) as handler:
+        async for _ in model.astream("Hi"):
+            await asyncio.gather(model.ainvoke("Is it safe?"), model.ainvoke("Is it true?"))
+    assert exact_total(handler) == billed(provider)

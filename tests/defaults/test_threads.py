@@ -5,9 +5,11 @@ import contextvars
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
 from llama_index.core.llms import CompletionResponse
 from llama_index.core.llms.callbacks import llm_completion_callback
 
@@ -105,3 +107,53 @@ async def test_two_users_with_the_same_prompt_each_pay_for_their_own_call():
     may_end.set()
     await running
     assert (ann.tracker.total_cost, bob.tracker.total_cost) == (0.02, 0.02)
+
+
+@pytest.mark.parametrize("method", ["map", "imap", "imap_unordered"])
+def test_a_multiprocessing_thread_pool_that_is_older_than_the_block_is_covered(provider, method):
+    client = LangChain(provider)
+    with ThreadPool(2) as pool:
+        with LangChain.Handler(**RATES) as handler:
+            list(getattr(pool, method)(client.ask, ["Hi"] * 2))
+            pool.apply(func=client.ask)
+        pool.apply(client.ask)
+    assert (handler.tracker.total_cost, billed(provider)) == (0.3, 0.4)
+
+
+@pytest.mark.parametrize("as_a_step", [RunnableLambda, tool(description="Starts a worker.")])
+def test_a_steps_handler_covers_its_thread_while_the_step_runs(provider, as_a_step):
+    client, handler, jobs = LangChain(provider), LangChain.Handler(**RATES), queue.Queue()
+
+    def work():
+        for prompt in iter(jobs.get, None):
+            client.ask(prompt)
+            jobs.task_done()
+
+    def start_the_worker(prompt: str):
+        worker.start()
+        jobs.put(prompt)
+        jobs.join()
+
+    worker = threading.Thread(target=work)
+    as_a_step(start_the_worker).invoke("Hi", {"callbacks": [handler]})
+    jobs.put("For the next user.")
+    jobs.put(None)
+    worker.join()
+    assert (handler.tracker.total_cost, billed(provider)) == (0.1, 0.2)
+
+
+@frameworks
+async def test_a_block_holds_in_a_sync_generator_that_a_web_server_streams(provider, framework):
+    from starlette.concurrency import iterate_in_threadpool
+
+    client, handler = framework(provider), framework.Handler(**RATES, max_cost=0.3)
+
+    def answers():
+        with handler:
+            for _ in range(10):
+                yield client.ask()
+
+    with pytest.raises(BudgetExceededError):
+        async for _ in iterate_in_threadpool(answers()):
+            pass
+    assert handler.tracker.total_cost == billed(provider) == 0.3

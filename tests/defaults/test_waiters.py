@@ -12,7 +12,7 @@ from executionkit_integrations import BudgetExceededError, CostTracker
 from tests.core.calls import waiters
 from tests.core.clients import RATES, LangChain, billed, frameworks
 from tests.langchain.helpers import auntil
-from tests.loopback import Reply
+from tests.loopback import Reply, langchain_models
 
 
 @frameworks
@@ -88,3 +88,25 @@ async def test_parallel_calls_of_unknown_length_stop_within_one_call(provider, f
         await asyncio.gather(*(client.aask() for _ in range(64)), return_exceptions=True)
     assert handler.tracker.total_cost == provider.cost(input=0, output=1e-5) == 2
     assert {request.limit for request in provider.requests} == {None}
+
+
+async def test_a_short_reply_under_a_limit_says_nothing_of_calls_without_one(provider):
+    provider.script(Reply(output_tokens=5))
+    provider.reply = Reply(text="Long.", output_tokens=20_000, delay=0.02)
+    with suppress(BudgetExceededError), LangChain.Handler(**RATES, max_cost=50):
+        await langchain_models.openai_chat(provider, max_tokens=5).ainvoke("Ready?")
+        await langchain_models.openai_chat(provider).abatch(["Hi"] * 16, return_exceptions=True)
+    assert 50 <= billed(provider) < 70
+
+
+async def test_a_sync_call_on_the_loop_is_not_refused_for_a_guess_on_another_thread(provider):
+    provider.reply, model = (
+        Reply(output_tokens=100, delay=0.2),
+        langchain_models.openai_chat(provider),
+    )
+    with LangChain.Handler(**RATES, max_cost=10) as handler:
+        on_a_thread = asyncio.create_task(asyncio.to_thread(model.invoke, "Hi"))
+        await auntil(lambda: provider.requests)
+        model.invoke("Hi")
+        await on_a_thread
+    assert handler.tracker.total_cost == billed(provider) == 0.2
