@@ -20,10 +20,13 @@ EXTRAS = list(nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optiona
 EVERYTHING = ("--editable", f".[{','.join(EXTRAS)}]")
 QUICKSTART_EXTRAS = "agents,llama-index"
 OLDEST_PYTHON, *NEWER_PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
-# These lean on frames, finalizers and event loops, which change from one Python to the next.
+QUICK = ("-m", "not matrix")
+# These lean on threads, finalizers and event loops, which change from one Python to the next.
 INTERPRETER_TESTS = [
-    *("tests/core", "tests/executionkit", "tests/langchain", "tests/llama_index"),
-    *("-k", "not postgres and not redis"),
+    *("tests/core", "tests/defaults", "tests/executionkit"),
+    *("tests/langchain/test_endings.py", "tests/langchain/test_interrupts.py"),
+    *("tests/llama_index/test_streams.py", "tests/llama_index/test_interrupts.py"),
+    *("-k", "not postgres and not redis", *QUICK),
 ]
 
 matrix = {"default": False, "tags": ["matrix"]}
@@ -53,15 +56,17 @@ def imports(session):
 
 @nox.session
 def tests(session):
-    """Run the tests. Arguments after `--` go to pytest."""
+    """Run the quick tests, or those that arguments after `--` choose."""
     session.install(*EVERYTHING, "--group", "test")
-    run_pytest(session, "--ignore=tests/real_model", *session.posargs)
-    if not session.posargs:
-        # One at a time: the server's counters cover all its clients, and it needs every core.
-        session.run("pytest", "tests/real_model")
+    if session.posargs or not os.environ.get("REAL_MODEL_URL"):
+        run_pytest(session, *session.posargs or QUICK)
+        return
+    run_pytest(session, "--ignore=tests/real_model", *QUICK)
+    # One at a time: the server's counters cover all its clients, and it needs every core.
+    session.run("pytest", "tests/real_model")
 
 
-@nox.session
+@nox.session(**matrix)
 def llama_index_anthropic(session):
     """Run the tests of LlamaIndex's Anthropic package, which needs an older SDK."""
     session.install("--editable", ".[llama-index]", "--group", "test-llama-index-anthropic")
@@ -77,7 +82,7 @@ def neighbours(session):
 
 @nox.session(python=NEWER_PYTHONS, **matrix)
 def pythons(session):
-    """Run the tests on the newest Python, and INTERPRETER_TESTS on those in between."""
+    """Run all the tests on the newest Python, and INTERPRETER_TESTS on those in between."""
     session.install(*EVERYTHING, "--group", "test")
     chosen = [] if session.python == NEWER_PYTHONS[-1] else INTERPRETER_TESTS
     run_pytest(session, "--ignore=tests/real_model", *session.posargs or chosen)
@@ -90,9 +95,8 @@ def oldest(session):
     lowest = ["--all-extras", "--no-deps", "--resolution=lowest-direct", "--upgrade"]
     session.run("uv", "pip", "compile", "pyproject.toml", *lowest, "--output-file", pins)
     session.install(*EVERYTHING, "--group", "test-frameworks", "--constraints", pins)
-    run_pytest(
-        session, *session.posargs or ["tests/langchain", "tests/llama_index", "tests/stores"]
-    )
+    chosen = ["tests/langchain", "tests/llama_index", "tests/answers", "tests/stores", *QUICK]
+    run_pytest(session, *session.posargs or [*chosen, "-k", "not gemini"])
 
 
 @nox.session(**matrix)

@@ -10,6 +10,8 @@ OPENAI_API_KEY. To serve from several machines, set STORE to a postgresql:// or 
 """
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import Body, Depends, FastAPI, Header
@@ -40,7 +42,15 @@ llm = OpenAILike(
     context_window=int(os.environ.get("CONTEXT_WINDOW", "128000")),
 )
 agent = FunctionAgent(llm=llm, tools=[find_order])
-app = FastAPI()
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    company.close()  # Stores any cost that is still on its way.
+
+
+app = FastAPI(lifespan=lifespan)
 
 
 def allowance_of(x_user: Annotated[str, Header(min_length=1, max_length=256)]) -> CostTracker:

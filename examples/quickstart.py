@@ -42,6 +42,6 @@ for name, ask, model in [
 ]:
     budget = tracker.child(name, max_cost=options.max_cost)
     answer = asyncio.run(ask(model, budget, options.rates))
-    print(f"The {name} agent spent {budget.total_cost:.4f} of {options.max_cost}: {answer}")
+    print(f"The {name} agent spent {budget.total_cost} of {options.max_cost}: {answer}")
 
 print(f"\n{tracker.report(by='budget')}")

@@ -11,7 +11,10 @@ import aiohttp
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from llama_index.core import MockEmbedding
+from llama_index.core.extractors import KeywordExtractor
+from llama_index.core.schema import TextNode
 
+from executionkit_integrations import BudgetExceededError
 from tests.core.clients import RATES, LangChain, LlamaIndex, billed
 from tests.langchain.helpers import auntil
 from tests.loopback import Reply, llama_index_models
@@ -89,3 +92,9 @@ async def test_an_aiohttp_sessions_own_json_encoder_is_used(provider):
     ):
         await response.read()
     assert handler.tracker.total_cost == billed(provider) > 0
+
+
+def test_a_refusal_by_langchains_handler_passes_through_llama_indexs_sync_code(provider):
+    extractor = KeywordExtractor(llm=llama_index_models.openai_chat(provider), show_progress=False)
+    with pytest.raises(BudgetExceededError), LangChain.Handler(**RATES, max_cost=0):
+        extractor([TextNode(text="A fox.")])
