@@ -215,7 +215,7 @@ class ModelRun(Run):
         super().pause(token)
         self._reader.leave()
         if self.is_stream and not self._has_given_a_chunk and (call := self.reservation):
-            call.is_unsent = self.sends_http and self.scope.is_watched
+            call.is_unsent = self.sends_http and self.scope.is_watched and not call.price.is_strict
 
     def saw(self, chunk: Any) -> None:
         if self._is_given_up:

@@ -8,6 +8,7 @@ import pytest
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 
 from executionkit_integrations import BudgetExceededError, CostWarning
+from tests.core.calls import waiters
 from tests.loopback import langchain_models
 
 from .helpers import (
@@ -144,17 +145,11 @@ async def test_a_call_that_is_cancelled_while_it_waits_ends_for_all(provider):
         first = asyncio.create_task(model.ainvoke("Hi", using(handler)))
         await auntil(lambda: provider.requests)
         waiting = asyncio.create_task(model.ainvoke("Hi", using(diary, handler, Diary())))
-        await auntil(lambda: diary.runs)
+        await auntil(lambda: waiters(handler))
         waiting.cancel()
         await asyncio.wait([waiting])
-        # Older releases of LangChain give no last event for any call that is cancelled.
-        uncapped = Diary(run_inline=True)
-        sent = asyncio.create_task(model.ainvoke("Hi", using(uncapped)))
-        await auntil(lambda: len(provider.requests) == 2)
-        sent.cancel()
-        await asyncio.wait([sent])
     await first
-    assert list(diary.runs.values()) == list(uncapped.runs.values())
+    assert list(diary.runs.values()) == [["llm_start", "llm_error"]]
 
 
 @pytest.mark.parametrize("mode", BOTH)
