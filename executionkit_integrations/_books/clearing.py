@@ -16,7 +16,10 @@ _PAUSE_SECONDS = 0.01  # Between pages, so that calls that wait for the store ge
 
 
 def resetting(slot: Slot, per: Per | None) -> Clearing:
-    """Clear the period of this kind around a slot. Its spend and credits leave all the others."""
+    """Clear the period of this kind around a slot. Its spend leaves all the others.
+
+    Its credits leave those that have not ended, as nothing reads the others' credits.
+    """
     if per is None:
         return Clearing()
     days = _days_in(slot, per)

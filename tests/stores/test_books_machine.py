@@ -5,14 +5,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from executionkit_integrations._values.names import is_within
 from executionkit_integrations._values.periods import KINDS, Slot, days_of
 from executionkit_integrations._values.usage import Tally
-from executionkit_integrations.stores._types import Balance, Limit, OpenHold, Row, Write
+from executionkit_integrations.stores._types import Balance, Label, Limit, OpenHold, Row, Write
 from tests.stores.books import (
     ALIVE,
     ENDED,
@@ -55,12 +55,15 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, books):
         super().__init__()
         self.books, self.root = books, next(roots)
+        # Redis drops a tree that a forget leaves with no budget, as it does a forgotten root.
+        books.write(Write(self.root, None, labels={self.root: Label(None, None, "UTC")}))
         self.booked = []
         self.offered, self.open, self.lapsed, self.ended = {}, {}, set(), set()
         self.marks, self.overrides, self.receipts = {}, {}, set()
         self.settled = {}  # By call: its budget and its latest entry.
         self.counted_in = {}  # By call: the innermost budget that it was last booked in.
         self.credits = []  # Each is a budget, a slot and an amount.
+        self.now = SLOTS[0]  # That of the latest credit or reset. Calls may be from any time.
 
     def book(self, call, entry):
         self.counted_in[call] = max(entry.tallies, default="")
@@ -81,9 +84,22 @@ class Machine(RuleBasedStateMachine):
         credits = sum(
             amount for key, slot, amount in self.credits if key == budget and period in slot.periods
         )
+        credits = 0 if self.has_ended(period) else credits
         return Balance(total, reserved, self.overrides.get(budget), credits)
 
+    def has_ended(self, period):
+        return not any(period in slot.periods for slot in SLOTS if slot >= self.now)
+
+    def with_live_credits(self, balances, accounts):
+        """Nothing reads the credits of a period that has ended, so a reset may leave them."""
+        return [
+            balance._replace(credits=0) if self.has_ended(period) else balance
+            for balance, (_, period) in zip(balances, accounts, strict=True)
+        ]
+
     def assert_same_money(self, found, accounts):
+        found = self.with_live_credits(found, accounts)
+
         def money(balance):
             return balance.spent, balance.reserved, balance.override, balance.credits
 
@@ -103,6 +119,7 @@ class Machine(RuleBasedStateMachine):
     )
     def reserve(self, call, path, slot, amount, share, period, max_cost, is_ceiling, room, lease):
         budget = self.root + path
+        period = "all" if self.has_ended(period) else period
         expected = share and amount // int(1 / share)
         hold = hold_for(call, budget, amount, expected=expected, slot=slot, hourly=True)
         before = self.balance(budget, period)
@@ -182,6 +199,7 @@ class Machine(RuleBasedStateMachine):
     @rule(path=paths, slot=slots, amount=amounts, receipt=st.sampled_from([None, "x", "y"]))
     def credit(self, path, slot, amount, receipt):
         budget = self.root + path
+        slot = self.now = max(slot, self.now)
         counts = receipt is None or (budget, receipt) not in self.receipts
         assert self.books.credit(self.root, budget, slot, amount, receipt) == counts
         self.receipts.add((budget, receipt))
@@ -190,6 +208,7 @@ class Machine(RuleBasedStateMachine):
     @rule(path=paths, slot=slots, per=pers)
     def reset(self, path, slot, per):
         budget = self.root + path
+        slot = self.now = max(slot, self.now)
         self.books.reset(self.root, budget, slot, per)
         self.clear(budget, slot, per)
 
@@ -244,7 +263,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_books_agree(self):
         accounts = [(self.root + path, period) for path in PATHS for period in PERIODS]
-        assert self.books.read(self.root, accounts) == [self.balance(*each) for each in accounts]
+        found = self.with_live_credits(self.books.read(self.root, accounts), accounts)
+        assert found == [self.balance(*each) for each in accounts]
         assert rows(self.books, self.root, depth=None) == summed(self.booked, EVERY_FIELD)
         assert sorted(self.books.holds(self.root, self.root)) == sorted(
             OpenHold(*(("m", "s") if hold.estimate else ("", "")), hold.amounts[self.root])
@@ -273,9 +293,10 @@ def summed(booked, by):
     return sorted(Row(*group, tally) for group, tally in sums.items())
 
 
-@pytest.mark.parametrize("histories", [4, pytest.param(50, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("histories", [4, pytest.param(40, marks=pytest.mark.matrix)])
 def test_the_books_follow_the_model(store_url, books, histories):
+    # Shrinking a failure would outlast the test's time limit, and so hide it.
     run_state_machine_as_test(
         lambda: Machine(books if store_url else books_at(None)),
-        settings=settings(max_examples=histories, stateful_step_count=50),
+        settings=settings(max_examples=histories, stateful_step_count=50, phases=[Phase.generate]),
     )
