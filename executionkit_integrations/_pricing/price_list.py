@@ -14,6 +14,7 @@ RatesArgument = Rates | PricingFunction | Mapping[str, Rates | PricingFunction]
 
 # -2024-08-06, -20240620, @20240620, -0613 or -2411, and Cohere's and Gemini's -08-2024.
 _SNAPSHOT = re.compile(r"(.+?)[-@](?:\d{4}-\d\d-\d\d|20\d{6}|\d\d-20\d\d|\d{4})")
+_ROUTES = (":nitro", ":floor")  # OpenRouter's fastest and cheapest hosts of the same model.
 _KEY, _GLOB = 2, 1
 _MOST_PREFIXES = 3
 _MOST_REMEMBERED = 1024
@@ -127,6 +128,8 @@ def _rank(key: str, name: str) -> tuple[int, ...] | None:
     # A gateway puts the provider first, as in "openrouter/openai/gpt-4o".
     parts = name.lower().split("/", _MOST_PREFIXES)
     spellings += [(key.lower(), "/".join(parts[start:])) for start in range(1, len(parts))]
+    if name.endswith(_ROUTES):
+        spellings += [(wanted, spelling.rpartition(":")[0]) for wanted, spelling in spellings]
     for changes, (wanted, spelling) in enumerate(spellings):
         snapshot = _SNAPSHOT.fullmatch(spelling)
         if wanted == spelling or (snapshot and snapshot[1] == wanted):

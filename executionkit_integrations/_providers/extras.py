@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._values.usage import CallUsage, Reply
-from .fields import values_at
+from .fields import text_at, values_at
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ EXTRAS = (
     ),
 )
 BACKGROUND = "background"
-WEB_SEARCH = "web_search_options"
-OPTIONS_WITH_EXTRAS = frozenset({BACKGROUND, WEB_SEARCH, *(extra.option for extra in EXTRAS)})
+# OpenAI's, Qwen's, OpenRouter's and xAI's.
+WEB_SEARCH = ("web_search_options", "enable_search", "plugins", "search_parameters")
+OPTIONS_WITH_EXTRAS = frozenset({BACKGROUND, *WEB_SEARCH, *(extra.option for extra in EXTRAS)})
 
 
 def asks_for_a_job(options: Sequence[tuple[str, Any]]) -> bool:
@@ -78,7 +79,7 @@ def asks_for_a_job(options: Sequence[tuple[str, Any]]) -> bool:
 
 def lost_extra(options: Sequence[tuple[str, Any]], model: str, reply: Reply) -> str:
     """A doubt if the reply's counts may leave out what one of these options asks for; else ""."""
-    if any(option == WEB_SEARCH for option, _ in options) and _hides_its_searches(model, reply):
+    if any(_asks_for_a_search(*option) for option in options) and _hides_its_searches(model, reply):
         return "its request asks for a web search, and its reply does not count searches."
     if not reply.is_summary:
         return ""
@@ -90,6 +91,12 @@ def lost_extra(options: Sequence[tuple[str, Any]], model: str, reply: Reply) -> 
                     'that cost. The handler reads it from the HTTP reply unless watch="off".'
                 )
     return ""
+
+
+def _asks_for_a_search(option: str, given: Any) -> bool:
+    if option == "plugins":
+        return "web" in values_at(given, "id")
+    return option in WEB_SEARCH and given not in (None, False) and text_at(given, "mode") != "off"
 
 
 def _hides_its_searches(model: str, reply: Reply) -> bool:

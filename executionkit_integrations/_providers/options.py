@@ -113,7 +113,7 @@ class Options:
                 _add_messages(content, value)
             elif name in _SCHEMAS:
                 _add_schema(content, value)
-            elif name == WEB_SEARCH or (name == BACKGROUND and value is True):
+            elif name in WEB_SEARCH or (name == BACKGROUND and value is True):
                 content.extras.append((name, value))
             elif name == "query" and isinstance(self._fields.get("documents"), list):
                 # A reranker reads the query again with each document.

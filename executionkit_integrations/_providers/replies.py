@@ -16,15 +16,18 @@ from .tools import ToolUse
 # Fields of an event that hold the reply, or the part of it that has the usage.
 _ENVELOPES = ("message", "response", "delta", "x_groq", "message_stop")
 _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invocation_metrics")
-# Ollama and Bedrock's Titan have no usage object: their counts lie among the reply's fields.
+# Ollama, Bedrock's Titan and watsonx's embeddings have counts among the reply's own fields.
 _LOOSE_COUNTS = (
     "prompt_eval_count",
     "prompt_eval_cached_count",
     "eval_count",
     "input_text_token_count",
+    "input_token_count",
 )
 
-_MODELS = Paths("model", "model_version", "model_name", "trace.prompt_router.invoked_model_id")
+_MODELS = Paths(
+    "model", "model_id", "model_version", "model_name", "trace.prompt_router.invoked_model_id"
+)
 _MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
 _IDS = Paths("id", "response_id", "generation_id")
 _TIERS = Paths("service_tier", "service_tier.type", "performance_config.latency")

@@ -127,6 +127,8 @@ def test_a_stated_cost_is_taken_on_request_and_its_absence_is_an_estimate():
         ("GPT-4o", "", "gpt-4o"),
         ("openrouter/openai/gpt-4o-2024-08-06", "", "gpt-4o"),
         ("openai/gpt-4o-2024-05-13", "", "gpt-4o-2024-05-13"),
+        ("openai/gpt-4o:nitro", "", "gpt-4o"),
+        ("openai/gpt-4o-2024-05-13:floor", "", "gpt-4o-2024-05-13"),
         ("openai/gpt-5", "", "gpt-*"),
         ("azure/gpt-4o", "gpt-4o-2024-08-06", "gpt-4o"),
         ("azure/gpt-4o", "", "azure/gpt-4o"),

@@ -395,14 +395,22 @@ def test_geminis_search_context_is_free(charge, framework, tools, cost, is_exact
 
 @whole_and_streamed
 @pytest.mark.parametrize(
-    ("model", "cost", "is_exact"),
-    [("gpt-4o-search-preview", 0.0262, True), ("other", 0.0012, False)],
+    ("model", "body", "cost", "is_exact"),
+    [
+        ("gpt-4o-search-preview", {"web_search_options": {}}, 0.0262, True),
+        ("other", {"web_search_options": {}}, 0.0012, False),
+        ("other", {"enable_search": True}, 0.0012, False),
+        ("other", {"plugins": [{"id": "web"}]}, 0.0012, False),
+        ("other", {"search_parameters": {"mode": "on"}}, 0.0012, False),
+        ("other", {"enable_search": False, "search_parameters": {"mode": "off"}}, 0.0012, True),
+        ("other", {"plugins": [{"id": "response-healing"}]}, 0.0012, True),
+    ],
 )
 def test_a_search_that_no_usage_shows_is_priced_or_an_estimate(
-    charge, model, cost, is_exact, streamed
+    charge, model, body, cost, is_exact, streamed
 ):
     rates = Rates.per_million(input=1, output=2, per_search=0.025)
-    options = {"model": model, "extra_body": {"web_search_options": {}}}
+    options = {"model": model, "extra_body": body}
     charged, exact, warned = charge(LangChain, "openai_chat", tokens(), rates, streamed, **options)
     assert (charged, exact, not warned) == (cost, is_exact, is_exact)
 

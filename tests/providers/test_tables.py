@@ -3,17 +3,19 @@
 import base64
 import json
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executionkit_integrations import CallUsage
+from executionkit_integrations import CallUsage, Rates
 from executionkit_integrations._providers.apis import find_api
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._providers.models import is_same_model
 from executionkit_integrations._providers.options import Options
 from executionkit_integrations._providers.output import output_text
 from executionkit_integrations._providers.replies import ReplyReader, read_reply
+from executionkit_integrations.langchain import LangChainCostHandler
 
 VERTEX = "/v1/projects/p/locations/l/publishers"
 LONG = "x" * 50_000
@@ -202,6 +204,37 @@ def test_a_model_is_known_under_its_other_names(asked, served, is_same):
 def test_embeddings_and_rerankers_are_read(kind, body, usage):
     reply = ReplyReader(kind=kind).read_whole(body)
     assert (reply.usage, reply.doubt, reply.unknown_fields) == (usage, "", ())
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "reply"),
+    [
+        ("/embed", {"model": "m", "inputs": [{"text": "a"}]}, {"usage": {"total_tokens": 7}}),
+        (
+            "/v1/embedding/text",
+            {"model": "m", "texts": ["a"]},
+            {"usage": {"prompt_tokens": 7, "total_tokens": 7}},
+        ),
+        (
+            "/api/v1/services/embeddings/text-embedding/text-embedding",
+            {"model": "m", "input": {"texts": ["a"]}},
+            {"usage": {"total_tokens": 7}},
+        ),
+        ("/ml/v1/text/embeddings", {"model_id": "m", "inputs": ["a"]}, {"input_token_count": 7}),
+        (
+            "/ml/v1/text/chat",
+            {"model_id": "m", "messages": []},
+            {"model_id": "m", "model_version": "3.3.0", "usage": {"prompt_tokens": 7}},
+        ),
+    ],
+    ids=["Pinecone", "Nomic", "DashScope", "watsonx embeddings", "watsonx chat"],
+)
+def test_a_direct_request_is_charged(path, body, reply):
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, json=reply))
+    handler = LangChainCostHandler(rates={"m": Rates(input=1e-4, output=0)})
+    with handler, httpx.Client(transport=transport) as client:
+        client.post(f"http://127.0.0.1{path}", json=body)
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.0007, 0)
 
 
 def test_bedrocks_invoke_model_is_read_from_its_headers_or_its_last_event():
