@@ -46,6 +46,7 @@ def read_spend(
     """
     spend = OurSpend(defaultdict(lambda: defaultdict(Counter)), set())
     # No time zone is more than a day from UTC.
+    first, last = max(first, date.min + _ONE_DAY), min(last, date.max - _ONE_DAY)
     near = Days(str(first - _ONE_DAY), str(last + _ONE_DAY))
     calls = StoredCalls(books, list(zones), near)
     for _, charge, details, tally in counting(calls):

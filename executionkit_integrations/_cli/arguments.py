@@ -193,6 +193,6 @@ def _add_command(
         required=name in ("cap", "credit", "forget"),
         default=(),
         metavar="NAME",
-        help="one budget: its names, from the top down",
+        help="one budget: its names from the top down, or its path as a report prints it",
     )
     return command

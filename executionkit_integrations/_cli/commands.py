@@ -1,6 +1,7 @@
 """Runs a command on a store, and gives its failure as one line and a status."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from ..stores._open import open_store
 from . import changes, reconcile, report, reprice
 from .arguments import parse
 from .terminal import complain
+from .tree import key_meant_by
 
 _STORE_TIMEOUT = 5.0
 # Each returns its exit status, or None for 0.
@@ -33,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         store = open_store(_url_of(options.store), timeout=_STORE_TIMEOUT, access=_access(options))
         with closing(store):
-            return _COMMANDS[options.command](Books(store), options) or 0
+            books = Books(store)
+            options.budget = options.budget and key_meant_by(books, options.budget)
+            return _COMMANDS[options.command](books, options) or 0
     except (StoreUnavailableError, ValueError, ImportError, OSError) as error:
         # Line breaks are spelled out, as they may be a user's, but not those of our own example.
         cause, example, _ = str(error).partition(FORM)
@@ -52,7 +56,8 @@ def _access(options: Namespace) -> Access:
 
 
 def _url_of(store: str) -> str:
-    if os.path.isfile(store):
+    could_be_a_server = re.search("[:@=]", os.path.splitdrive(store)[1])
+    if os.path.isfile(store) or not could_be_a_server:
         return f"sqlite:///{store}"
     if "://" in store:
         return store

@@ -12,7 +12,7 @@ from .._report.rows import NOT_ITEMIZED, Breakdown, break_down
 from .._report.table import rounded, visible
 from .._values.money import format_share
 from .._values.names import path_of
-from .._values.periods import days_of, wall_clock
+from .._values.periods import FIRST_DAY, LAST_DAY, days_of, wall_clock
 from .charts import daily_bars, running_total
 from .nodes import Node, current_period
 from .tree import BudgetTree
@@ -78,12 +78,14 @@ def _section(books: Books, tops: Sequence[Node], query: Query) -> str:
 
 
 def _recent_days(today: str) -> Days:
-    return Days(str(date.fromisoformat(today) - timedelta(_RECENT_DAYS - 1)), today)
+    first = max(date.fromisoformat(today).toordinal() - (_RECENT_DAYS - 1), 1)
+    return Days(str(date.fromordinal(first)), today)
 
 
 def _axis(days: Days, costs: dict[str, int], today: str) -> list[str]:
     """Every day to chart. A span of years is cut to the recent days and those with spend."""
-    if int(days.last[:4]) - int(days.first[:4]) > 1:
+    is_open = days.first == FIRST_DAY or days.last == LAST_DAY
+    if is_open or int(days.last[:4]) - int(days.first[:4]) > 1:
         shown = [*_recent_days(min(today, days.last)), *costs.keys() - {NOT_ITEMIZED}]
         days = Days(max(min(shown), min(days.first, today)), max(shown))
     first, last = map(date.fromisoformat, days)

@@ -1,5 +1,6 @@
 """Reads the tree of budgets that a store holds."""
 
+import csv
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from itertools import islice
 from .._books.books import Books
 from .._report.arguments import CurrentPeriod, Days
 from .._report.rows import rest_name
-from .._values.names import budget_key, parent_of, path_of, root_of
+from .._values.names import MAX_DEPTH, budget_key, names_of, parent_of, path_of, root_of
 from .._values.usage import Tally, sum_of
 from ..stores._types import Balance, Label
 from .nodes import NO_LABEL, Node, calendar_named, current_period
@@ -107,6 +108,16 @@ class BudgetTree:
 def top_keys(books: Books, budget: str | None) -> list[str]:
     """The budget that was asked for, or else every top budget."""
     return [period.budget for period in BudgetTree(books, budget, depth=0).tops()]
+
+
+def key_meant_by(books: Books, key: str) -> str:
+    """One name that no top budget has may be a path, as reports print it."""
+    name, *below = names_of(key)
+    if below or "/" not in name or not name.isprintable() or books.exists(key):
+        return key
+    [names] = csv.reader([name], delimiter="/")
+    is_path = all(names) and len(names) <= MAX_DEPTH and books.exists(budget_key(None, names[0]))
+    return "/".join(budget_key(None, each) for each in names) if is_path else key
 
 
 def no_such_budget(key: str) -> ValueError:

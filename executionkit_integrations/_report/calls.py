@@ -3,8 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import islice
-from operator import itemgetter
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from .._books.books import Books
@@ -71,9 +70,11 @@ def list_calls(
         not_itemized = not_itemized.plus(unitemized(books, period, query, before, listed))
 
     calls = heapq.merge(*map(rows_of, budgets), key=lambda row: row[0][1])
+    places = []
     if query.top:
-        dearest = heapq.nlargest(query.top, enumerate(calls), key=lambda each: each[1][1].cost)
-        rows = [row for _, row in sorted(dearest, key=itemgetter(0))]
+        dearest = dict(heapq.nlargest(query.top, enumerate(calls, 1), lambda each: each[1][1].cost))
+        places = sorted(dearest)
+        rows = [dearest[place] for place in places]
     else:
         rows = list(islice(calls, most_rows))
         for _ in calls:  # The others still count in the total.
@@ -84,7 +85,8 @@ def list_calls(
     if any(not_itemized):
         rows.append(((NOT_ITEMIZED,), not_itemized))
     total = itemized.plus(not_itemized)
-    return Breakdown(query.by, rows, total, covered_time(budgets, query.days), bool(rest.calls))
+    covers = covered_time(budgets, query.days)
+    return Breakdown(query.by, rows, total, covers, bool(rest.calls), places)
 
 
 def dicts_of_calls(breakdown: Breakdown) -> list[dict[str, Any]]:
@@ -104,12 +106,15 @@ def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
     cached = [_cached_share(tally) for tally in tallies]
     cached_cells = [format_share(_cached_share(t)) if t.input_tokens else "" for t in tallies]
     days = {call.time[:10] for call in calls if call.time}
-    times = [call.time[11 if len(days) == 1 else 0 : 19].replace("T", " ") for call in calls]
+    caption = breakdown.covers or (min(days) if len(days) == 1 else "")
+    shows_days = days != {caption}
+    times = [call.time[0 if shows_days else 11 : 19].replace("T", " ") for call in calls]
     budgets = [call.budget for call in calls]
     has_cache = total.cache_read_tokens > 0
     percentages, _ = shares("share", [(t.cost, total.cost or None) for t in tallies[:-1]])
+    places = iter(breakdown.places) if breakdown.places else count(1)
     columns: list[Column] = [
-        Words("call", [str(n) if call.time else call.call for n, call in enumerate(calls, 1)]),
+        Words("call", [str(next(places)) if call.time else call.call for call in calls]),
         Words("time (UTC)", times),
         Words("budget", budgets if len(set(budgets) - {""}) > 1 else []),
         Words("step", [call.step for call in calls]),
@@ -125,7 +130,6 @@ def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
         amounts("estimated", [tally.estimated or None for tally in tallies]),
         Words("after", [", ".join(dict.fromkeys(call.after)) for call in calls]),
     ]
-    caption = days.pop() if len(days) == 1 and not breakdown.covers else breakdown.covers
     notes = ["The paler part of a bar was read from the cache."] * has_cache + notes_of(breakdown)
     return Table(caption, in_use(columns), True, notes)
 

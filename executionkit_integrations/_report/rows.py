@@ -26,6 +26,7 @@ class Breakdown(NamedTuple):
     total: Tally
     covers: str  # The time that it covers, in words. It is empty for all time.
     has_rest: bool = False  # Whether a row stands for the rows that `top` left out.
+    places: Sequence[int] = ()  # In a report by call with `top`, each call's number in the run.
 
 
 def break_down(books: Books, budgets: Sequence[CurrentPeriod], query: Query) -> Breakdown:

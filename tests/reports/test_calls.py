@@ -51,9 +51,11 @@ def test_calls_come_in_order_of_time_and_top_keeps_the_dearest(journal_url, make
     report = company.report("call", since="2031-02-01", top=3)
     assert costs(report, "step") == [("", "0.7"), ("plan", "0.4"), ("search", "0.5"), ("", "0.4")]
     assert report.to_dicts()[-1]["call"] == "(2 more)"
+    assert [line.split()[0] for line in str(report).splitlines()[3:6]] == ["1", "2", "5"]
     assert costs(company.child("alice", per="day").report("call"), "budget", "model") == [
         ("acme/alice", "small", "0.2")
     ]
+    assert "2031-03-12 10:30:00" in str(company.child("bob", per="month").report("call"))
     rows = json.loads(run("report", journal_url, "--by", "call", "--format", "json"))
     assert [row["call"] for row in rows] == [
         row["call"] for row in company.report("call").to_dicts()

@@ -202,6 +202,24 @@ def test_no_command_makes_tables_in_postgres(postgres_url, capsys, command):
         assert db.execute("SELECT relname FROM pg_stat_user_tables").fetchall() == []
 
 
+def test_a_new_store_may_be_a_files_path(run):
+    run("cap", "new.db", "1", "--budget", "lab", "--new")
+    assert CostTracker(name="lab", store="sqlite:///new.db").remaining == 1
+
+
+def test_a_budget_may_be_named_as_a_report_prints_it(sqlite_url, run):
+    def spent(path):
+        rows = run("report", sqlite_url, "--budget", path, "--format", "json")
+        return json.loads(rows)[0]["cost"]
+
+    company = CostTracker(name="acme", store=sqlite_url)
+    company.child("ann").charge(1)
+    company.child("a/b").charge(2)
+    assert (spent("acme/ann"), spent('acme/"a/b"')) == ("1", "2")
+    CostTracker(name="acme/ann", store=sqlite_url).charge(4)
+    assert (spent("acme/ann"), spent('"acme/ann"'), spent('"acme"/ann')) == ("4", "4", "1")
+
+
 def test_an_empty_store_says_so(redis_url, report):
     assert report(redis_url) == "The store holds no budgets.\n"
     assert json.loads(report(redis_url, "--by", "day", "--format", "json")) == []
@@ -219,8 +237,9 @@ def test_an_empty_store_says_so(redis_url, report):
         (["report", "spend.db", "--format", "xml"], 2, "invalid choice: 'xml'"),
         (["report", "spend.db", "--budget", "a\n\x1b"], 1, r"has no budget a\n\x1b."),
         (["report", "sqlite:///absent.db"], 1, "does not exist"),
-        (["report", "absent.db"], 1, "neither a file nor a URL. Check the path"),
-        (["report", "."], 1, "neither a file nor a URL"),
+        (["report", "absent.db"], 1, "absent.db' does not exist. Check the path"),
+        (["report", "."], 1, "is a directory"),
+        (["cap", "127.0.0.1:6379", "5", "--budget", "a", "--new"], 1, "neither a file nor a URL"),
         (["report", ":secret@127.0.0.1:6379"], 1, "neither a file nor a URL"),
         (["report", "notes.txt"], 1, "the file is not a budget store"),
         (["report", "mysql://:secret@127.0.0.1"], 1, "unknown scheme 'mysql'"),

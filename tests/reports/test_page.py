@@ -81,7 +81,8 @@ def test_the_page_for_a_daily_budget_and_for_chosen_days(sqlite_url, make_compan
     february = page(sqlite_url, "--until", "2031-02-28").text
     assert "|Until 2031-02-28|Spent in these days|0.70|" in february
     assert "cap" not in february
-    assert "|Nothing was spent.|" in page(sqlite_url, "--since", "2032-01-01").text
+    for days in ("--since=2032-01-01", "--since=9999-12-31", "--until=0001-01-01"):
+        assert "|Nothing was spent.|" in page(sqlite_url, days).text
 
 
 def test_many_top_budgets_share_one_section(sqlite_url, page):

@@ -67,6 +67,12 @@ def test_a_month_is_reconciled_repriced_and_reconciled_again(journal_url, provid
     model.invoke("Ann is no longer blocked.", config)
 
 
+def test_an_export_may_reach_the_ends_of_the_calendar(company, reconcile):
+    company.charge(1)
+    rows = [(day, "Claude Haiku 4.5", 1) for day in ("0001-01-01", "9999-12-31")]
+    assert "2 of 2 rows" in reconcile(files.anthropic_cost(rows), status=3)
+
+
 def test_only_what_the_export_covers_is_compared(company, provider, set_clock, reconcile):
     for moment in ("2031-01-05T10:00Z", "2031-03-11T23:59Z", "2031-03-12T00:00Z"):
         set_clock(moment)
