@@ -1,5 +1,6 @@
 """The `reprice` command."""
 
+import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
@@ -20,7 +21,10 @@ _UNREACHED = "the journal no longer reaches them"
 
 
 def reprice(books: Books, options: Namespace) -> None:
-    rates = load_rates(options.rates)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        rates = load_rates(options.rates)
+    for warning in caught:
+        complain(f"warning: {warning.message}")
     changed = _pass(books, rates, options, writes=options.yes)
     if changed and not options.yes:
         if not confirm(f"Price {_calls(changed)} again?"):

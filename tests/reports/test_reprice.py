@@ -143,6 +143,12 @@ def test_a_lapsed_call_is_priced_again_once_it_cannot_settle(sqlite_url, provide
         assert (tracker.total_cost, tracker.estimated_part) == (1.05, 0.05)
 
 
+def test_a_rate_in_the_wrong_unit_is_a_warning_of_one_line(sqlite_url, run):
+    CostTracker(store=sqlite_url).charge(1)
+    out = run("reprice", sqlite_url, "--rates", rates_file({"m": "input = 2.5e-6, output = 10"}))
+    assert "\nexecutionkit-cost: warning: rates.toml, model 'm': input=" in out
+
+
 def test_a_file_in_another_format_is_shown_toml_line_by_line(sqlite_url, tmp_path, capsys):
     CostTracker(store=sqlite_url).charge(1)
     rates = tmp_path / "rates.json"
