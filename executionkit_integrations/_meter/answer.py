@@ -115,12 +115,13 @@ class Answer:
     Attributes:
         stopped_by: Why the last reply is the run's answer; None while it is an ordinary step's.
         least_limit: The output that the model has shown that it needs, as it was cut at less.
+        unseen_input: The tokens that middleware inside ours added to the last step's request.
     """
 
     def __init__(self) -> None:
         self.stopped_by: BudgetExceededError | None = None
         self.kept: KeptAnswer | None = None
-        self.least_limit = 0
+        self.least_limit = self.unseen_input = 0
 
     def ask(self, question: Question) -> Any:
         """The reply to one more step, or else the answer.
@@ -304,13 +305,12 @@ class _Step(_Planned):
         if request.lowest_limit:
             request.lowest_limit = self._answers_limit
         super().__init__(answer, question, request)
-        beside_the_reply = len(question.prompt.encode()) + _SHORTENED_RESULTS_BYTES
-        self._answers_input = (
-            CallPrice(self.request, self.scope.meters).most_input + beside_the_reply
-        )
+        self._most_input = CallPrice(self.request, self.scope.meters).most_input
 
     def answer_after(self, output_limit: int) -> Request:
-        most_input = self._answers_input + bytes_of(output_limit)
+        prompt = len(self._question.prompt.encode())
+        added = bytes_of(output_limit) + _SHORTENED_RESULTS_BYTES + prompt
+        most_input = self._most_input + self._answer.unseen_input + added
         most_output = self._answers_limit * self.request.choices
         return self.scope.describe(answer_of(self.request.model, most_input, most_output))
 
@@ -340,6 +340,11 @@ class _Step(_Planned):
     async def astart(self) -> None:
         await super().astart()
         await self._answer.akeep(self._larger_answer())
+
+    def note_result(self, result: Any) -> None:
+        usages = [call.reply.usage for call in self._made if call.reply and call.reply.usage]
+        billed = max((usage.input_tokens for usage in usages), default=0)
+        self._answer.unseen_input = max(billed - self._most_input, 0)
 
     def own_call(self) -> Call:
         call = super().own_call()

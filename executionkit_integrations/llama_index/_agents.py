@@ -9,6 +9,7 @@ from typing import Any
 from llama_index.core.agent.workflow import AgentOutput, AgentStream
 from llama_index.core.llms import ChatMessage
 from llama_index.core.tools import ToolOutput
+from llama_index.core.workflow import StopEvent
 
 from .._meter.agent import (
     AGENT,
@@ -61,9 +62,13 @@ class WorkflowRun(AgentRun):
             raise
         finally:
             self._running_tools -= 1
-            if self.answer and self.is_paused and not self._running_tools:
-                await self.answer.arelease()
-                await self.formatting.arelease()
+            if self.is_paused and not self._running_tools:
+                await self.release()
+
+    async def release(self) -> None:
+        """`close` would do so too, but would block the event loop while a store answers."""
+        for answer in filter(None, (self.answer, self.formatting)):
+            await answer.arelease()
 
     def close(self) -> None:
         super().close()
@@ -112,6 +117,8 @@ async def step(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
         result = await method(*args, **kwargs)
         if isinstance(event, AgentOutput) and MARK in event.response.additional_kwargs:
             await _memory.keep_a_copy(context)
+        if run and isinstance(result, StopEvent):
+            await run.release()
         return result
 
 

@@ -7,7 +7,11 @@ from dataclasses import replace
 import openai
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelFallbackMiddleware
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelFallbackMiddleware,
+    dynamic_prompt,
+)
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -325,6 +329,16 @@ def test_a_fallback_on_either_side_answers_and_the_thread_goes_on(provider, orde
     assert agent.invoke({"messages": ["And?"]}, THREAD)["messages"][-1].text == "Done."
     assert ANSWER in provider.requests[-1].text
     assert ASKED_TO_ANSWER not in provider.requests[-1].text
+
+
+def test_it_allows_for_what_middleware_inside_it_adds(provider):
+    tracker = CostTracker(max_cost=0.5)
+    agent = create_agent(
+        LangChain.models.openai_chat(provider, max_tokens=500),
+        [LangChain.tool(lambda: "A page.")],
+        middleware=[middleware_of(tracker), dynamic_prompt(lambda request: page(150_000))],
+    )
+    assert_answered(LangChain.result(agent.invoke({"messages": ["Go."]})), provider, tracker)
 
 
 @both
