@@ -6,14 +6,12 @@ no longer both fit, the answer is asked for, and is paid from what was kept.
 
 import bisect
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._providers.estimate import Content
 from .._tracker.check import Payer
 from .._tracker.route import routes_of
 from .._values.errors import BudgetError, BudgetExceededError, StoreUnavailableError
@@ -21,55 +19,15 @@ from ..stores._types import Account
 from .call import Call, Outcome
 from .model_run import ModelRun
 from .price import CallPrice
+from .question import Question, Shortening, answer_limit, answer_of, bytes_of
 from .request import Request
 from .reservation import Reservation
 from .scope import Scope
 
-# What the assistant says before the instruction to answer. Mistral, Llama on Bedrock and many chat
-# templates reject a user's message straight after a tool's result, or after another of the user's.
-BEFORE_THE_PROMPT = "Let me consider what I have so far."
-
-_ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
 _LONGEST_REPEATED_TOKENS = 32_768  # A model that thinks accepts this limit, but maybe no higher.
 _SHORTEST_ANSWER_TOKENS = 64
-# A step's reply is part of the answer's input, where it reserves a token for each of its bytes.
-_BYTES_PER_TOKEN = 5
 _SHORTENED_RESULTS_BYTES = 1_000  # What is left of a step's tool results at the least.
 _LONGEST_RESULT_BYTES = 2**30
-_NOTE = "\n[The rest was left out to fit the budget.]"
-
-Size = list[Any]  # The arguments of `answer_of`, as plain JSON.
-
-
-class Shortening(NamedTuple):
-    """How much of each tool result the last request keeps. The history keeps them whole."""
-
-    most_bytes: int
-    includes_older: bool = False  # The model has read those, so their true size is known.
-
-    def of(self, text: str) -> str:
-        encoded = text.encode(errors="replace")
-        if len(encoded) <= self.most_bytes + len(_NOTE):
-            return text
-        return encoded[: self.most_bytes].decode(errors="ignore") + _NOTE
-
-
-class Question(ABC):
-    """What an agent is about to ask its model. `send` returns an awaitable in an async agent."""
-
-    scope: Scope
-    prompt: str  # The instruction to answer now.
-
-    @abstractmethod
-    def request(self, shortening: Shortening | None) -> Request:
-        """With a shortening, it is the last request: it has the prompt, and forbids tools."""
-
-    @abstractmethod
-    def send(self, shortening: Shortening | None) -> Any: ...
-
-    def is_of_use(self, reply: Any) -> bool:
-        """Whether the agent can do anything with a reply that was cut at its output limit."""
-        return True
 
 
 class KeptAnswer(Call):
@@ -182,8 +140,8 @@ class Answer:
             await self.arelease()
 
     @property
-    def size(self) -> Size | None:
-        """What a paused run saves, to keep its answer back again before its tools go on."""
+    def size(self) -> list[Any] | None:
+        """The arguments of `answer_of`, which a run saves for its tools to use after a pause."""
         if self.kept is None:
             return None
         return [self.kept.request.model, self.kept.price.most_input, self.kept.output_limit]
@@ -231,25 +189,6 @@ class Answer:
             }
             if last := _fitting(self, question, money):
                 yield last
-
-
-def answer_limit(request: Request, least: int = 0) -> int:
-    """The output limit that an answer is kept back for."""
-    wanted = max(_ANSWER_TOKENS + request.thinking_budget, least)
-    if request.output_limit is None:
-        return wanted
-    return min(request.output_limit, wanted) if request.lowest_limit else request.output_limit
-
-
-def answer_of(model: str, input_tokens: int, output_limit: int) -> Request:
-    """Stands for a last request of this size."""
-    content = Content()
-    content.add_tokens(input_tokens, input_tokens)
-    return Request(model, content, output_limit)
-
-
-def bytes_of(output_tokens: int) -> int:
-    return output_tokens * _BYTES_PER_TOKEN
 
 
 class _Planned(ModelRun):

@@ -50,5 +50,5 @@ OF_THE_MIDDLEWARE = Patches(
     Patch("langgraph.pregel", "Pregel", "stream", _agents.stream),
     Patch("langgraph.pregel", "Pregel", "astream", _agents.astream),
     Patch(*_CHAT, "bind_tools", _question.forbid_tools, in_subclasses=True),
-    if_missing="a refusal of another middleware's own call is raised, whatever on_limit says.",
+    if_missing="an agent may raise at the cap, or give no answer, whatever on_limit says.",
 )

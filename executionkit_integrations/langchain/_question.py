@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.runnables import ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from .._meter.answer import BEFORE_THE_PROMPT, Question, Shortening
 from .._meter.patching import argument
+from .._meter.question import BEFORE_THE_PROMPT, Question, Shortening
 from .._meter.request import Request
 from .._meter.scope import Scope
 from .._meter.threads import setting

@@ -22,9 +22,10 @@ from .._meter.agent import (
     figures_of,
     running_a_tool,
 )
-from .._meter.answer import Answer, answer_of
+from .._meter.answer import Answer
 from .._meter.block import forget_refusals
 from .._meter.patching import argument
+from .._meter.question import answer_of
 from .._meter.run import Run
 from .._meter.threads import setting
 from .._values.errors import BudgetError, BudgetExceededError

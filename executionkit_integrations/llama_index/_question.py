@@ -8,7 +8,7 @@ from llama_index.core.agent.utils import messages_to_xml_format
 from llama_index.core.agent.workflow import ReActAgent
 from llama_index.core.llms import ChatMessage
 
-from .._meter.answer import (
+from .._meter.question import (
     BEFORE_THE_PROMPT,
     Question,
     Shortening,
