@@ -6,7 +6,7 @@ Each prompt is streamed twice at temperature 0: with usage, and without. Needs R
 import statistics
 import warnings
 
-from executionkit_integrations import CostWarning
+from executionkit_integrations import CostWarning, Rates
 from tests.providers.drivers import LangChain, LlamaIndex, run
 from tests.real_model import server
 
@@ -33,7 +33,7 @@ PROMPTS = [
     f"Summarise this memo in plain words.\n\n{MEMO}",
     f"What do these two texts have in common?\n\n{STORY}\n\n{MEMO}",
 ]
-RATES = {"input_rate": 1e-6, "output_rate": 4e-6}
+RATES = Rates(input=1e-6, output=4e-6, cache_read=1e-6)
 
 
 def measure() -> list[list[str]]:
@@ -55,7 +55,7 @@ def measure() -> list[list[str]]:
 
 def _stream(framework, prompt, stream_usage):
     model = server.chat_model(framework, stream_usage=stream_usage, max_tokens=120)
-    with framework.handler(**RATES, stream_usage=stream_usage) as handler:
+    with framework.handler(rates=RATES, stream_usage=stream_usage) as handler:
         run(framework, model, streamed=True, prompt=prompt)
     assert bool(handler.tracker.estimated_part) != stream_usage
     return handler.tracker

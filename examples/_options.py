@@ -22,6 +22,7 @@ def make_parser(description, *, max_cost):
     add("--model", help="the model's name at that endpoint")
     add("--input-rate", type=amount, help="the price of one input token, such as 3e-6")
     add("--output-rate", type=amount, help="the price of one output token, such as 15e-6")
+    add("--cache-read-rate", type=amount, help="the price of one cached input token")
     add("--max-cost", type=amount, default=max_cost, help="the cap (default: %(default)s)")
     add("--max-tokens", type=int, default=200, help="a reply's limit (default: %(default)s)")
     return parser
@@ -42,7 +43,9 @@ def parse_options(parser, **scripted):
         parser.error("--model also needs --base-url")
     for name in missing:
         setattr(options, name, scripted[name])
-    options.rates = Rates(input=options.input_rate, output=options.output_rate)
+    options.rates = Rates(
+        input=options.input_rate, output=options.output_rate, cache_read=options.cache_read_rate
+    )
     # The clients insist on a key, even for a server that needs none.
     options.api_key = os.environ.get("OPENAI_API_KEY") or "none"
     if not options.base_url:

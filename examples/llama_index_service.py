@@ -24,7 +24,11 @@ from executionkit_integrations.llama_index import LlamaIndexCostHandler
 
 DAILY_CAP = os.environ.get("DAILY_CAP", "2.00")
 
-rates = Rates(input=os.environ["INPUT_RATE"], output=os.environ["OUTPUT_RATE"])
+rates = Rates(
+    input=os.environ["INPUT_RATE"],
+    output=os.environ["OUTPUT_RATE"],
+    cache_read=os.environ.get("CACHE_READ_RATE"),
+)
 company = CostTracker(name="service", store=os.environ.get("STORE", "sqlite:///spend.db"))
 
 

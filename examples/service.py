@@ -25,7 +25,11 @@ from executionkit_integrations.langchain import LangChainCostHandler
 DAILY_CAP = os.environ.get("DAILY_CAP", "2.00")
 REQUEST_CAP = os.environ.get("REQUEST_CAP", "0.10")
 
-rates = Rates(input=os.environ["INPUT_RATE"], output=os.environ["OUTPUT_RATE"])
+rates = Rates(
+    input=os.environ["INPUT_RATE"],
+    output=os.environ["OUTPUT_RATE"],
+    cache_read=os.environ.get("CACHE_READ_RATE"),
+)
 budget = CostTracker(name="service", store=os.environ.get("STORE", "sqlite:///spend.db"))
 model = ChatOpenAI(
     base_url=os.environ["BASE_URL"],

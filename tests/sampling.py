@@ -4,16 +4,27 @@ from collections import defaultdict
 
 import pytest
 
+from tests.release.conftest import FIRST
+
 
 def mark_matrices(items):
     """Of a test's combinations, a few stay quick, which together use each value of each axis."""
     cases_of = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and not item.get_closest_marker("matrix"):
-            cases_of[item.parent, item.originalname].append(item)
+            if _is_slow_variant(item):
+                item.add_marker(pytest.mark.matrix)
+            else:
+                cases_of[item.parent, item.originalname].append(item)
     for cases in cases_of.values():
         for item in _beyond_a_sample(cases):
             item.add_marker(pytest.mark.matrix)
+
+
+def _is_slow_variant(item):
+    """Outside the stores' own tests, SQLite stands for all stores, and one release for both."""
+    values = set(item.callspec.id.split("-"))
+    return item.path.parent.name != "stores" and bool(values & {"redis", "postgres", FIRST})
 
 
 def _beyond_a_sample(cases):

@@ -10,7 +10,11 @@ from executionkit_integrations import CostTracker, Rates
 from executionkit_integrations.langchain import BudgetMiddleware, LangChainCostHandler
 
 shop = CostTracker(name="shop", store=os.environ["STORE"])
-rates = Rates(input=os.environ["INPUT_RATE"], output=os.environ["OUTPUT_RATE"])
+rates = Rates(
+    input=os.environ["INPUT_RATE"],
+    output=os.environ["OUTPUT_RATE"],
+    cache_read=os.environ.get("CACHE_READ_RATE"),
+)
 model = ChatOpenAI(
     base_url=os.environ["BASE_URL"],
     model=os.environ["MODEL"],

@@ -38,6 +38,7 @@ def interrupted_at(line_number, work):
 
 
 @pytest.mark.filterwarnings("ignore::executionkit_integrations.CostWarning")
+@pytest.mark.matrix
 def test_an_interrupt_at_any_line_of_a_call():
     company = CostTracker(name="acme", max_cost=10**6)
     handler = metered(company.child("ann").child(max_cost=10**6), stop="next_call")

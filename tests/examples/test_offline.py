@@ -36,6 +36,7 @@ def test_every_example_has_a_test_and_a_row_in_the_table():
     assert [e for e in examples if not re.search(rf'["/]{e[:-3]}(\.py|:app)"', tests)] == []
 
 
+@pytest.mark.matrix
 def test_the_quickstart_prints_cleanly_in_a_process_of_its_own(tmp_path):
     command = [sys.executable, EXAMPLES / "quickstart.py"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

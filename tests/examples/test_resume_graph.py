@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from executionkit_integrations import CostTracker
 from tests.loopback import Reply
 
 
+@pytest.mark.matrix
 def test_a_new_process_resumes_the_graph_in_the_same_budget(provider, tmp_path, pytestconfig):
     def run(max_cost):
         command = [sys.executable, pytestconfig.rootpath / "examples/resume_graph.py"]

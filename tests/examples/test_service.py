@@ -72,6 +72,7 @@ def answer(service, user):
     return response
 
 
+@pytest.mark.matrix
 def test_both_workers_keep_one_daily_cap_and_say_when_to_retry(service):
     provider, (first, second) = service.provider, service.workers
     provider.reply, sent_before = REPLY, len(provider.requests)
@@ -90,6 +91,7 @@ def test_both_workers_keep_one_daily_cap_and_say_when_to_retry(service):
     assert answer(service, "bob").text == REPLY.text
 
 
+@pytest.mark.matrix
 def test_the_reply_streams_and_is_cut_at_the_requests_cap(service):
     provider = service.provider
     provider.reply = Reply(input_tokens=10, output_tokens=1000)
@@ -110,6 +112,7 @@ def test_the_reply_streams_and_is_cut_at_the_requests_cap(service):
     assert answer(service, "cy").text == REPLY.text
 
 
+@pytest.mark.matrix
 def test_a_client_that_leaves_half_way_is_charged_and_holds_nothing(service):
     provider, user = service.provider, service.budget.child("dee")
     provider.reply = Reply(input_tokens=10, output_tokens=100)

@@ -85,6 +85,7 @@ def nodes():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(("method", "way"), [("run", "with"), ("arun", "with"), ("arun", "attach")])
+@pytest.mark.matrix
 async def test_a_pipelines_workers_share_a_budget_on_sqlite(method, way, provider, sqlite_url):
     handler = make_handler(CostTracker(store=sqlite_url, max_cost=450 * RATES["embedding"]))
     model = models.openai_embeddings(provider, embed_batch_size=4)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from executionkit_integrations import BudgetExceededError
+from executionkit_integrations import BudgetExceededError, Rates
 from tests.providers.drivers import LangChain, LlamaIndex, run
 from tests.real_model import server
 
-RATES = {"input_rate": 1e-6, "output_rate": 4e-6}
+RATES = {"rates": Rates(input=1e-6, output=4e-6, cache_read=1e-6)}
 
 
 def assert_counted(handler, before):

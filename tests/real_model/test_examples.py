@@ -14,6 +14,7 @@ ONE_CALL = 1e-9  # Any call passes this cap.
 @pytest.fixture
 def run():
     arguments = [*endpoint(f"{server.url()}/v1", server.model_name()), "--max-tokens", 4]
+    arguments += ["--cache-read-rate", RATES["input"]]
 
     def run(name, *more):
         result = run_example(name, *arguments, *more)
@@ -27,7 +28,7 @@ def run():
     return run
 
 
-@pytest.mark.parametrize("cap", [0.002, 1])
+@pytest.mark.parametrize("cap", [0.004, 1])
 def test_the_quickstarts_agents_answer_within_their_cap(run, cap):
     result = run("quickstart.py", "--max-cost", cap)
 

@@ -76,6 +76,7 @@ def write_until_killed(store, commands):
 
 
 @on_latest_stores
+@pytest.mark.matrix
 def test_a_migration_that_is_killed_at_any_point_loses_nothing(released, store):
     released.run(programs.charge, store, ("ann",), 1)
     released.run(programs.credit, store, ("ann",), 5, "ticket")
