@@ -5,8 +5,9 @@
     curl localhost:8000/ask -H 'X-User: ann' --json '{"question": "Where is order 17?"}'
     curl localhost:8000/allowance -H 'X-User: ann'
 
-The rates are per token; replace them with your provider's. If the endpoint needs a key, set
-OPENAI_API_KEY. To serve from several machines, set STORE to a postgresql:// or redis:// URL.
+The rates are per token; replace them with your provider's, and set CACHE_READ_RATE if it has one.
+If the endpoint needs a key, set OPENAI_API_KEY. To serve from several machines, set STORE to a
+postgresql:// or redis:// URL.
 """
 
 import os

@@ -4,8 +4,9 @@
     uvicorn service:app --app-dir examples --workers 2
     curl -i localhost:8000/chat -H 'X-User: ann' --json '{"question": "Why is the sky blue?"}'
 
-The rates are per token; replace them with your provider's. If the endpoint needs a key, set
-OPENAI_API_KEY. To serve from several machines, set STORE to a postgresql:// or redis:// URL.
+The rates are per token; replace them with your provider's, and set CACHE_READ_RATE if it has one.
+If the endpoint needs a key, set OPENAI_API_KEY. To serve from several machines, set STORE to a
+postgresql:// or redis:// URL.
 """
 
 import math

@@ -6,9 +6,11 @@ import pytest
 
 from tests.release.conftest import FIRST
 
+MOST_QUICK_CASES = 5
+
 
 def mark_matrices(items):
-    """Of a test's combinations, a few stay quick, which together use each value of each axis."""
+    """Of a test's combinations, a few stay quick, which use as many of its values as they can."""
     cases_of = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and not item.get_closest_marker("matrix"):
@@ -30,7 +32,7 @@ def _is_slow_variant(item):
 def _beyond_a_sample(cases):
     # A case's id joins those of its values, so unlike their indices these parts repeat.
     unused = {item: set(enumerate(item.callspec._idlist)) for item in cases}
-    while any(unused.values()):
+    while any(unused.values()) and len(cases) - len(unused) < MOST_QUICK_CASES:
         used = unused.pop(max(unused, key=lambda item: len(unused[item])))
         for values in unused.values():
             values -= used

@@ -42,6 +42,7 @@ def test_the_cap_holds_and_the_total_is_the_bill(scenario, framework):
         scenarios.timeouts,
     ],
 )
+@pytest.mark.matrix
 def test_the_cap_holds_on_a_close_estimate_where_no_usage_arrives(scenario, framework):
     outcome = play(scenario, OURS[framework])
     assert CAP <= outcome.bill < CAP + outcome.dearest_call

@@ -85,6 +85,7 @@ def test_held_replies_go_in_order_of_release(provider):
     assert len(provider.bill) == 2
 
 
+@pytest.mark.matrix
 def test_a_thousand_clients_are_served_at_once(provider):
     with provider.hold():
         connections = [send(provider) for _ in range(1000)]

@@ -118,6 +118,7 @@ class Answer:
         """Send the last request, as whole as the money allows. If none fits, raise the refusal."""
         self.stopped_by = refusal
         try:
+            self.keep_if_none(_least_answer(question), question.scope, is_first=True)
             for last in self._last_requests(question, _room_in(question.scope)):
                 with suppress(BudgetExceededError), last.surviving_a_cut():
                     return last.call(partial(question.send, last.shortening))
@@ -130,6 +131,7 @@ class Answer:
     async def agive(self, question: Question, refusal: BudgetExceededError) -> Any:
         self.stopped_by = refusal
         try:
+            await self.akeep_if_none(_least_answer(question), question.scope, is_first=True)
             for last in self._last_requests(question, await _aroom_in(question.scope)):
                 with suppress(BudgetExceededError), last.surviving_a_cut():
                     return await last.acall(partial(question.send, last.shortening))
@@ -325,6 +327,14 @@ class _Last(_Planned):
     def _less_what_was_kept(self, payer: Payer, output_limit: int) -> int:
         is_used = any(call.reply for call in self._made)  # By an attempt whose reply was lost.
         return 0 if is_used else -self._answer.amount(payer)
+
+
+def _least_answer(question: Question) -> Request:
+    """What a run that could keep nothing back waits for, if other runs hold the money."""
+    request = question.scope.describe(question.request(Shortening(0, True)))
+    price = CallPrice(request, question.scope.meters)
+    shortest = min(request.thinking_budget + _SHORTEST_ANSWER_TOKENS, price.output_limit)
+    return answer_of(request.model, price.most_input, shortest * request.choices)
 
 
 def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _Last | None:

@@ -438,3 +438,12 @@ async def test_the_figures_are_plain_json(provider):
         "max_cost",
         "resets_at",
     }
+
+
+@both
+async def test_runs_take_their_answers_one_by_one_from_a_cap_that_holds_only_one(provider, kind):
+    tracker = CostTracker(max_cost=0.008)
+    provider.reply = Reply(ANSWER, input_tokens=100, output_tokens=20, delay=0.1)
+    ask = start(kind, provider, tracker, model={"max_tokens": 50})
+    assert [each.text for each in await asyncio.gather(ask(), ask())] == [ANSWER] * 2
+    assert tracker.total_cost == bill(provider) <= 0.008

@@ -84,6 +84,7 @@ def cheap_collections():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", CALLS)
+@pytest.mark.matrix
 def test_no_reservation_stays(kind):
     handler = make_handler(max_cost=10**6, embedding_rate=0.001)
     interrupter, interrupts = Interrupter(), 0

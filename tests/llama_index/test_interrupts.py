@@ -75,6 +75,7 @@ def interrupt(function, line):
 
 
 @pytest.mark.parametrize("kind", CALLS)
+@pytest.mark.matrix
 async def test_an_interrupt_at_any_line_leaves_nothing_reserved(kind):
     for line in itertools.count():
         with make_handler(max_cost=1) as handler:

@@ -195,6 +195,7 @@ async def test_300_charges_with_a_subscriber_start_only_a_few_threads(redis_url,
     assert len(started) <= 12
 
 
+@pytest.mark.matrix
 def test_async_code_makes_no_blocking_call(
     provider, sqlite_url, redis_url, postgres_url, tmp_path, pytestconfig
 ):

@@ -37,10 +37,12 @@ assert all(now != then for now, then in zip(methods(), before))
 """
 
 
+@pytest.mark.matrix
 def test_off_patches_nothing():
     subprocess.run([sys.executable, "-c", NOTHING_IS_PATCHED], check=True)
 
 
+@pytest.mark.matrix
 def test_a_library_that_is_missing_is_skipped_and_one_that_has_changed_is_named():
     program = """
 import sys, botocore.httpsession
@@ -163,6 +165,7 @@ async def test_a_refusal_is_taken_out_of_aiobotocores_error(provider):
             await asend(send, None, (session, f"{provider}/chat/completions"), {})
 
 
+@pytest.mark.matrix
 def test_a_library_is_wrapped_when_the_program_imports_it_and_not_before():
     program = """
 import sys
