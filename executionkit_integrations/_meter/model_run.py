@@ -207,7 +207,7 @@ class ModelRun(Run):
 
     def resume(self) -> Token[Any]:
         self._reader.come()
-        if call := self.reservation:
+        if not self._has_given_a_chunk and (call := self.reservation):
             call.is_unsent = False
         return super().resume()
 
@@ -222,7 +222,7 @@ class ModelRun(Run):
             raise GeneratorExit
         self._has_given_a_chunk = True
         text = self.text_of(chunk)
-        call = self.reservation or (self.calls[-1] if self.calls else None)
+        call = self.calls[-1] if self.calls else self.reservation
         if call and call.is_open:
             call.progress(text, may_cut=self.may_cut and call is not self._call_without_usage)
 
