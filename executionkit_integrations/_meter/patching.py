@@ -134,6 +134,15 @@ class _BoundWrap(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
 class _Wrap(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     __bound_function_wrapper__ = _BoundWrap
+    _self_on_a_class: Any = None
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """Every class gives the same object, as LangChain asks with `is` if one overrides it."""
+        if instance is not None or not inspect.isfunction(self.__wrapped__):
+            return super().__get__(instance, owner)
+        if self._self_on_a_class is None:
+            self._self_on_a_class = super().__get__(None, owner)
+        return self._self_on_a_class
 
 
 def _owner_of(patch: Patch) -> Any:

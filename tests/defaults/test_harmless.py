@@ -9,7 +9,7 @@ from functools import partial
 
 import aiohttp
 import pytest
-from langchain_core.language_models import FakeListChatModel
+from langchain_core.language_models import FakeListChatModel, FakeListLLM
 from llama_index.core import MockEmbedding
 from llama_index.core.extractors import KeywordExtractor
 from llama_index.core.schema import TextNode
@@ -98,3 +98,10 @@ def test_a_refusal_by_langchains_handler_passes_through_llama_indexs_sync_code(p
     extractor = KeywordExtractor(llm=llama_index_models.openai_chat(provider), show_progress=False)
     with pytest.raises(BudgetExceededError), LangChain.Handler(**RATES, max_cost=0):
         extractor([TextNode(text="A fox.")])
+
+
+async def test_a_text_model_that_cannot_stream_gives_one_chunk():
+    with LangChain.Handler(**RATES) as handler:
+        assert [each async for each in FakeListLLM(responses=["Yes."]).astream("Hi")] == ["Yes."]
+        assert list(FakeListLLM(responses=["Yes."]).stream("Hi")) == ["Yes."]
+    assert handler.tracker.usage.llm_calls == 2

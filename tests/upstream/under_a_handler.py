@@ -8,7 +8,7 @@ import pytest
 from executionkit_integrations import CostTracker
 from executionkit_integrations.langchain import LangChainCostHandler
 
-# By the end of its id, each test that may fail, and the reason. Listed for langchain-core 1.9.7.
+# By the end of its id, each test that may fail, and the reason. Listed for langchain-core 1.9.8.
 KNOWN_FAILURES = {
     "test_config.py::test_merge_config_callbacks": (
         "It counts a run's handlers, and a `with` block adds one."
