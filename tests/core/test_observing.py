@@ -157,7 +157,7 @@ def test_on_refusal_hears_once_of_a_stream_that_is_cut(provider, store_url, call
     tracker = CostTracker(name="acme", max_cost=0.05, store=store_url)
     heard, client = refusals_of(tracker), LangChain(provider)
     request = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
-    handler = LangChainCostHandler(tracker, **RATES, watch="all")
+    handler = LangChainCostHandler(tracker, **RATES)
     with pytest.raises(BudgetExceededError) as caught, handler, provider.hold(after_chunks=80):
         list(client.stream() if caller == "framework" else client.model.client.create(**request))
     assert [str(error) for error in heard] == [str(caught.value)]

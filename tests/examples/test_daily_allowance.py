@@ -36,7 +36,7 @@ def test_support_gives_one_user_more_and_blocks_another(provider, postgres_url):
         return company.child(config["configurable"]["user_id"], max_cost=2, per="day")
 
     message = "You have used today's allowance."
-    handler = LangChainCostHandler(budget, rates=rates, watch="all")
+    handler = LangChainCostHandler(budget, rates=rates)
     middleware = BudgetMiddleware(handler, on_limit="end", message=message)
     graph = create_agent(model, tools, middleware=[middleware]).with_config(callbacks=[handler])
 

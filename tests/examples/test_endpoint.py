@@ -178,7 +178,7 @@ def corrections(provider, monkeypatch):
         subscribe(tracker, callback)
         unsubscribe = subscribe(tracker, records.append)
         provider.script(Reply(raw=(queued, "application/json"), input_tokens=0, output_tokens=0))
-        handler = LangChainCostHandler(tracker, rates=Rates(**RATES), stop="never", watch="all")
+        handler = LangChainCostHandler(tracker, rates=Rates(**RATES), stop="never")
         with pytest.warns(CostWarning, match="background"), handler:
             client.responses.create(
                 model="any-model", input="Hi", background=True, max_output_tokens=100_000

@@ -82,7 +82,7 @@ def test_what_a_tool_spends_is_its_users(provider, model, company, budget, mode,
     provider.reply = lambda request: (
         reply() if "embedding" in request["model"] else asks_once(request)
     )
-    handler = make_handler(budget, embedding_rate=0.001, watch="all")
+    handler = make_handler(budget, embedding_rate=0.001)
     embeddings = langchain_models.openai_embeddings(provider)
     client = openai.OpenAI(base_url=f"{provider}/v1", api_key="loopback")
     question = [{"role": "user", "content": "Hi"}]
@@ -194,7 +194,7 @@ def test_nothing_is_sent_or_run_if_it_fails(provider, model, budget, error, word
 
 def test_no_embedding_or_direct_request_is_sent_if_it_fails(provider, budget):
     embeddings = langchain_models.openai_embeddings(provider)
-    handler = make_handler(budget, embedding_rate=0.001, watch="all")
+    handler = make_handler(budget, embedding_rate=0.001)
     with pytest.raises(KeyError, match="user_id"):
         MeteredEmbeddings(embeddings, handler).embed_query("Hi")
     with pytest.raises(BudgetError, match="function raised KeyError"), handler:

@@ -56,7 +56,7 @@ async def test_each_kind_of_call_counts_once(make, provider):
 
 @pytest.mark.parametrize("kind", LATE)
 async def test_a_direct_call_between_making_and_reading_a_stream_is_its_own(kind, provider, llm):
-    with make_handler(watch="all", embedding_rate=0) as handler:
+    with make_handler(embedding_rate=0) as handler:
         stream = LATE[kind](llm)
         stream = await stream if hasattr(stream, "__await__") else stream
         ask_directly(provider)
@@ -93,7 +93,7 @@ async def test_a_block_raises_the_refusal_of_a_direct_call_that_a_tool_swallowed
 
     tool = FunctionTool.from_defaults(research, return_direct=True)
     provider.script(Reply(tool_calls=[ToolCall()], **REPLY))
-    handler = make_handler(watch="all", max_cost=CALL, stop="next_call")
+    handler = make_handler(max_cost=CALL, stop="next_call")
     with pytest.raises(BudgetExceededError), handler:
         await FunctionAgent(tools=[tool], llm=llm).run("Go")
     assert_exact(handler, provider, calls=1)
@@ -109,7 +109,7 @@ def test_a_hosted_reranker_is_counted_and_capped(in_a_manager):
         return httpx.Response(200, json=body)
 
     rates = {"rerank-v3.5": Rates(input=0, output=0, per_search=0.002)}
-    handler = LlamaIndexCostHandler(rates=rates, max_cost=0.002, stop="next_call", watch="all")
+    handler = LlamaIndexCostHandler(rates=rates, max_cost=0.002, stop="next_call")
     reranker = CohereRerank(model="rerank-v3.5", api_key="key", max_retries=0)
     client = httpx.Client(transport=httpx.MockTransport(answer))
     reranker._client = cohere.ClientV2("key", base_url="http://127.0.0.1", httpx_client=client)

@@ -54,9 +54,7 @@ async def consult() -> str:
     return reply.choices[0].message.content
 
 
-daily_handler = LangChainCostHandler(
-    budget_made_on_the_loop, rates=rates, embedding_rate=1e-5, watch="all"
-)
+daily_handler = LangChainCostHandler(budget_made_on_the_loop, rates=rates, embedding_rate=1e-5)
 ends = BudgetMiddleware(daily_handler, on_limit="end", message="That is all for today.")
 summaries = SummarizationMiddleware(
     ChatOpenAI(model="summariser", base_url=os.environ["BASE_URL"], api_key="loopback"),

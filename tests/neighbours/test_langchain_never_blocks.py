@@ -31,7 +31,7 @@ def handler(company):
     def budget(config):
         return company.child(config["configurable"]["user_id"], max_cost=0.5, per="day")
 
-    return make_handler(budget, embedding_rate=1e-6, watch="all")
+    return make_handler(budget, embedding_rate=1e-6)
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_the_total_is_the_bill_while_it_patches_and_after(provider, tmp_path, ne
     with cost_warnings() as warned, ExitStack() as patched:
         if first == "neighbour":
             patched.enter_context(neighbour(tmp_path))
-        handler = LangChainCostHandler(**RATES, watch="all")
+        handler = LangChainCostHandler(**RATES)
         if first == "watcher":
             patched.enter_context(neighbour(tmp_path))
         with handler:
@@ -138,7 +138,7 @@ def test_requests_are_still_counted_once_opentelemetry_is_turned_off(provider, t
     from opentelemetry.instrumentation.requests import RequestsInstrumentor
 
     PATCHES.uninstall()
-    with opentelemetry(tmp_path), LangChainCostHandler(**RATES, watch="all") as handler:
+    with opentelemetry(tmp_path), LangChainCostHandler(**RATES) as handler:
         RequestsInstrumentor().uninstrument()
         requests.post(f"{provider.openai_url}/chat/completions", json=CHAT)
     assert_exact(handler, provider)
@@ -153,7 +153,7 @@ def test_a_reply_that_responses_mocks_counts_like_a_real_one(provider, first, st
     url = f"{provider.openai_url}/chat/completions"
     if first == "watcher":
         LangChainCostHandler(**RATES)
-    with responses.RequestsMock() as mock, LangChainCostHandler(**RATES, watch="all") as handler:
+    with responses.RequestsMock() as mock, LangChainCostHandler(**RATES) as handler:
         mock.post(url, body=WHOLE, content_type=JSON)
         assert requests.post(url, json=CHAT, stream=stream).content == WHOLE
     assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.002, 0)
@@ -163,7 +163,7 @@ def test_a_reply_that_responses_mocks_counts_like_a_real_one(provider, first, st
 def test_a_replayed_cassette_counts_like_the_recording(provider, tmp_path):
     totals = []
     for _ in range(2):
-        with vcrpy(tmp_path), LangChainCostHandler(**RATES, watch="all") as handler:
+        with vcrpy(tmp_path), LangChainCostHandler(**RATES) as handler:
             make_calls(provider)
         totals.append(handler.tracker.total_cost)
     assert totals == [bill(provider)] * 2
@@ -181,7 +181,7 @@ def test_a_refusal_passes_at_once_through_other_sdks(provider, name):
         "mistral": Mistral(server_url=provider.url, api_key="key").chat.complete,
         "cohere": cohere.ClientV2("key", base_url=provider.url).chat,
     }[name]
-    handler, refusals = LangChainCostHandler(**RATES, watch="all", max_cost=0), []
+    handler, refusals = LangChainCostHandler(**RATES, max_cost=0), []
     handler.tracker.on_refusal(refusals.append)
     with pytest.raises(BudgetExceededError), handler:
         create(**CHAT)
@@ -202,7 +202,7 @@ def test_llama_indexs_cohere_reranker_is_counted_and_refused(way):
             connection.send_whole(200, "application/json", reply.encode())
 
     rates = {"rerank-v3.5": Rates(input=0, output=0, per_search=0.002)}
-    handler = LlamaIndexCostHandler(rates=rates, watch="all", max_cost=0.001, stop="next_call")
+    handler = LlamaIndexCostHandler(rates=rates, max_cost=0.001, stop="next_call")
     nodes = [NodeWithScore(node=TextNode(text="A fox."))]
     with closing(Server(answer)) as server, handler if way == "with" else nullcontext():
         url = f"http://127.0.0.1:{server.port}"
@@ -238,7 +238,7 @@ async def test_no_call_blocks_the_event_loop(provider):
 
     await make_async_calls()  # The SDK reads files on its first call.
     provider.bill.clear()
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     with blockbuster_ctx("executionkit_integrations"), handler:
         await make_async_calls()
     assert_exact(handler, provider)
@@ -320,6 +320,6 @@ def test_a_refusal_on_the_wire_reaches_the_caller_at_once(provider, framework, n
     """The other framework's handler sees these calls only as requests."""
     other = LlamaIndex if framework is LangChain else LangChain
     model = with_default_retries(framework, name, provider)
-    with other.handler(**RATES, watch="all", max_cost=0), pytest.raises(BudgetExceededError):
+    with other.handler(**RATES, max_cost=0), pytest.raises(BudgetExceededError):
         run(framework, model, streamed=way == "stream", awaited=way == "async")
     assert (provider.requests, backoffs) == ([], [])

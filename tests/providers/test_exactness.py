@@ -462,7 +462,7 @@ def test_media_in_an_embedding_has_its_own_rate(provider, medium, rates, cost, m
     usage = {"prompt_tokens": 1000, "prompt_tokens_details": {f"{medium}_tokens": 600}}
     provider.reply = Reply(stated_usage=usage)
     rates = {"text-embedding-3-small": Rates.per_million(input=1, output=0, **rates)}
-    with cost_warnings() as warned, LangChain.handler(rates=rates, watch="all") as handler:
+    with cost_warnings() as warned, LangChain.handler(rates=rates) as handler:
         LangChain.models.openai_embeddings(provider).embed_query("A fox.")
     assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (
         cost,

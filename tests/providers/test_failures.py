@@ -110,7 +110,7 @@ def test_aiohttps_timeouts_are_billed_once_the_request_is_sent(scheme, was_sent,
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(**limits)) as session:
             await session.post(url, json=CHAT | {"max_tokens": 4000})
 
-    handler = LangChain.handler(**RATES, watch="all")
+    handler = LangChain.handler(**RATES)
     with server_that_is_silent() as address, handler, pytest.raises(TimeoutError):
         asyncio.run(post(f"{scheme}://{address}/v1/chat/completions"))
     # Only a timeout is booked at the whole output limit.

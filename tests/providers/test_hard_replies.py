@@ -32,7 +32,7 @@ def test_real_usage_raises_no_false_doubt(report):
     reply = httpx.Response(200, text=body, headers={"content-type": content_type})
     client = httpx.Client(transport=httpx.MockTransport(lambda _: reply))
     # A pricing function has a rate for every count, so any warning is about the reply itself.
-    handler = LangChain.handler(rates=lambda model, usage: 1, watch="all")
+    handler = LangChain.handler(rates=lambda model, usage: 1)
     with cost_warnings() as warned, handler:
         client.post("http://provider.test/v1/chat/completions", json=CHAT)
     counts_input = re.search(

@@ -59,7 +59,7 @@ def test_direct_sdk_calls_add_up_through_the_watcher(framework):
     chat = OpenAI(base_url=f"{server.url()}/v1", api_key="none").chat.completions
     claude = Anthropic(base_url=server.url(), api_key="none").messages
     before = server.counters()
-    with framework.handler(**RATES, watch="all") as handler:
+    with framework.handler(**RATES) as handler:
         chat.create(**request)
         list(chat.create(**request, stream=True, stream_options={"include_usage": True}))
         claude.create(**request)

@@ -49,7 +49,7 @@ def consult(provider):
 def test_a_langchain_agent_stops_at_the_cap(provider, consult, way, awaited):
     tracker = CostTracker(max_cost=CAP)
     budget = (lambda config: tracker) if way == "function" else tracker
-    handler = LangChainCostHandler(budget, **RATES, watch="all")
+    handler = LangChainCostHandler(budget, **RATES)
     middleware = [BudgetMiddleware(handler, on_limit="raise")] if way == "middleware" else []
     agent = create_agent(langchain_models.openai_chat(provider), [consult], middleware=middleware)
     arguments = {"messages": "Hi"}, {"callbacks": [] if middleware else [handler]}
@@ -60,14 +60,14 @@ def test_a_langchain_agent_stops_at_the_cap(provider, consult, way, awaited):
 
 async def test_a_llama_index_agent_stops_at_the_cap(provider, consult):
     agent = FunctionAgent(tools=[consult], llm=llama_index_models.openai_chat(provider))
-    handler = LlamaIndexCostHandler(**RATES, max_cost=CAP, watch="all")
+    handler = LlamaIndexCostHandler(**RATES, max_cost=CAP)
     with pytest.raises(BudgetExceededError), handler:
         await agent.run("Hi")
     assert handler.tracker.total_cost == bill(provider) == 6 * CALL
 
 
 def test_an_observer_counts_direct_calls_and_refuses_none(provider, consult):
-    with LangChainCostHandler(**RATES, max_cost=0, watch="all", stop="never") as handler:
+    with LangChainCostHandler(**RATES, max_cost=0, stop="never") as handler:
         consult("?")
     assert len(provider.bill) == 3
     assert_exact(handler, provider)
@@ -79,7 +79,7 @@ def test_a_direct_call_is_not_sent_if_the_budget_function_fails(provider, sdk, b
         "openai": openai_client(provider).chat.completions.create,
         "anthropic": anthropic_client(provider).messages.create,
     }[sdk]
-    handler = LangChainCostHandler(lambda config: config["user"], **RATES, watch="all")
+    handler = LangChainCostHandler(lambda config: config["user"], **RATES)
     with pytest.raises(BudgetError, match="function raised KeyError"), handler:
         create(model="model", messages=MESSAGES, max_tokens=10)
     assert (provider.requests, backoffs) == ([], [])
@@ -92,7 +92,7 @@ async def test_concurrent_streams_in_a_graph_each_find_their_call(provider, name
     async def stream(question):
         return [event async for event in agent.astream_events({"messages": question})]
 
-    with cost_warnings() as warned, LangChainCostHandler(**RATES, watch="all") as handler:
+    with cost_warnings() as warned, LangChainCostHandler(**RATES) as handler:
         await asyncio.gather(*(stream("Why? " * size) for size in range(1, 5)))
     assert (handler.tracker.usage.llm_calls, warned) == (4, [])
     assert_exact(handler, provider)

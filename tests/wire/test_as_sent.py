@@ -192,7 +192,7 @@ def test_a_direct_text_file_reserves_by_its_length(provider, name, text, is_sent
     }[name]
     # A file of another kind would fit only the higher cap.
     cap = CAP if is_sent else FITS_A_FILE
-    handler = LangChain.handler(**RATES, max_cost=cap, stop="before_limit", watch="all")
+    handler = LangChain.handler(**RATES, max_cost=cap, stop="before_limit")
     with suppress(BudgetExceededError), handler:
         send()
     assert len(provider.requests) == is_sent

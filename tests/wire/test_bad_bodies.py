@@ -52,7 +52,7 @@ def serving(library, chunks, content_type, **headers):
 
 def post(client, path="/v1/chat/completions", body=CHAT, host="provider.test"):
     """Returns the handler, its warnings, and the size of what came through."""
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     with (
         cost_warnings() as warned,
         handler,
@@ -200,7 +200,7 @@ def test_a_fault_of_ours_lets_the_request_go_on(provider, monkeypatch, broken):
 
 
 def test_a_response_that_was_watched_can_be_pickled(provider):
-    with LangChainCostHandler(**RATES, watch="all"), httpx.Client() as client:
+    with LangChainCostHandler(**RATES), httpx.Client() as client:
         request = client.build_request("POST", f"{provider.openai_url}/chat/completions", json=CHAT)
         response = client.send(request, stream=True)
         response.read()
@@ -214,7 +214,7 @@ def test_a_request_that_was_never_sent_costs_nothing():
 
     with Provider() as gone:
         client = openai_client(gone, max_retries=0)
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     with cost_warnings() as warned, handler, pytest.raises(openai.APIConnectionError):
         client.chat.completions.create(**CHAT)
     assert (handler.tracker.total_cost, handler.tracker.status().reserved, warned) == (0, 0, [])
@@ -225,7 +225,7 @@ def test_fetching_a_background_job_corrects_its_estimate(provider):
     usage = {"input_tokens": 100, "output_tokens": 20, "total_tokens": 120}
     provider.script(Reply(raw=(json.dumps(job | {"status": "queued"}).encode(), JSON)))
     done = json.dumps(job | {"status": "completed", "usage": usage}).encode()
-    with cost_warnings(), LangChainCostHandler(**RATES, watch="all") as handler:
+    with cost_warnings(), LangChainCostHandler(**RATES) as handler:
         create = openai_client(provider).responses.create
         create(model="gpt-4o", input="Hi", background=True, max_output_tokens=1000)
     assert handler.tracker.estimated_part >= 1000 * RATES["output_rate"]

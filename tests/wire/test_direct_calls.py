@@ -129,7 +129,7 @@ every_sdk = pytest.mark.parametrize(
 @every_sdk
 @whole_and_streamed
 def test_all_counts_a_direct_call_exactly_and_refuses_the_next(provider, sdk, streamed, backoffs):
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6, stop="next_call")
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6, stop="next_call")
     with cost_warnings() as warned, handler:
         assert send(sdk, provider, streamed)
         with pytest.raises(BudgetExceededError):
@@ -140,7 +140,7 @@ def test_all_counts_a_direct_call_exactly_and_refuses_the_next(provider, sdk, st
 
 @every_sdk
 def test_at_limit_raises_at_the_direct_call_that_gets_there(provider, sdk, backoffs):
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6)
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6)
     with pytest.raises(BudgetExceededError) as reached, handler:
         send(sdk, provider)
     assert "quick brown fox" in str(reached.value.response)
@@ -160,7 +160,7 @@ def test_a_user_can_choose_to_leave_direct_calls_alone(provider, framework, watc
 @both_frameworks
 def test_a_request_outside_the_block_is_left_alone(provider, framework):
     with cost_warnings() as warned:
-        with framework.handler(**RATES, watch="all", max_cost=0) as handler:
+        with framework.handler(**RATES, max_cost=0) as handler:
             pass
         send(call_openai, provider)
     assert (len(provider.bill), handler.tracker.total_cost, warned) == (1, 0, [])
@@ -174,7 +174,7 @@ def test_a_call_in_a_tool_counts_in_the_tools_step(provider, way, awaited):
         """Ask another model."""
         return str(call_openai(provider, False))
 
-    handler, records = LangChainCostHandler(**RATES, watch="all"), []
+    handler, records = LangChainCostHandler(**RATES), []
     handler.tracker.subscribe(records.append)
 
     def use(config):
@@ -192,7 +192,7 @@ def test_a_call_in_a_tool_counts_in_the_tools_step(provider, way, awaited):
 
 def test_a_block_raises_a_refusal_that_a_chain_swallowed(provider):
     chain = RunnableLambda(lambda _: call_anthropic(provider, False))
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+    handler = LangChainCostHandler(**RATES, max_cost=0)
     with pytest.raises(BudgetExceededError), handler:
         chain.with_fallbacks([RunnableLambda(lambda _: "Sorry.")]).invoke("?")
     assert provider.requests == []
@@ -204,7 +204,7 @@ def test_bare_embeddings_count_in_a_retriever_that_was_given_the_handler(provide
             langchain_models.openai_embeddings(provider).embed_query(query)
             return []
 
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     Retriever().invoke("A question.", {"callbacks": [handler]})
     assert_exact(handler, provider)
 
@@ -212,7 +212,7 @@ def test_bare_embeddings_count_in_a_retriever_that_was_given_the_handler(provide
 def test_bare_embeddings_stop_at_the_cap(provider):
     provider.reply = Reply(input_tokens=1000)
     embeddings = langchain_models.openai_embeddings(provider, chunk_size=1)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.0025)
+    handler = LangChainCostHandler(**RATES, max_cost=0.0025)
     with pytest.raises(BudgetExceededError), handler:
         embeddings.embed_documents(["A document."] * 10)
     assert len(provider.bill) == 3
@@ -223,7 +223,7 @@ def test_bare_embeddings_stop_at_the_cap(provider):
 @whole_and_streamed
 @pytest.mark.parametrize(("ours", "other"), [(LangChain, LlamaIndex), (LlamaIndex, LangChain)])
 def test_all_counts_the_other_frameworks_calls(provider, ours, other, streamed, awaited):
-    with ours.handler(**RATES, watch="all") as handler:
+    with ours.handler(**RATES) as handler:
         run(other, other.models.openai_responses(provider), streamed=streamed, awaited=awaited)
     assert_exact(handler, provider)
 
@@ -234,7 +234,7 @@ def test_a_reranker_is_charged_by_its_search_units(framework):
     client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=reply)))
     body = {"model": "rerank-v3.5", "query": "Fox?", "documents": ["A fox.", "A dog."]}
     rates = {"rerank-v3.5": Rates(input=0, output=0, per_search=0.002)}
-    with framework.handler(rates=rates, watch="all", max_cost=0.003, stop="next_call") as handler:
+    with framework.handler(rates=rates, max_cost=0.003, stop="next_call") as handler:
         client.post("http://cohere.test/v2/rerank", json=body)
         with pytest.raises(BudgetExceededError):
             client.post("http://cohere.test/v2/rerank", json=body)
@@ -249,7 +249,7 @@ def test_bedrocks_invoke_model_is_read_as_its_caller_reads_it(size):
         if connection.read():
             connection.send_whole(200, "application/json", json.dumps(reply).encode())
 
-    with closing(Server(answer)) as server, LangChainCostHandler(**RATES, watch="all") as handler:
+    with closing(Server(answer)) as server, LangChainCostHandler(**RATES) as handler:
         client = bedrock_client(f"http://127.0.0.1:{server.port}")
         body = client.invoke_model(modelId=CLAUDE, body=json.dumps(TO_CLAUDE))["body"]
         assert json.loads(b"".join(body.iter_chunks(size)) if size else body.read()) == reply
@@ -257,7 +257,7 @@ def test_bedrocks_invoke_model_is_read_as_its_caller_reads_it(size):
 
 
 def test_a_direct_call_to_a_model_with_no_rate_is_not_sent(provider):
-    handler = LangChainCostHandler(rates={"o3": Rates(input=1e-6, output=1e-6)}, watch="all")
+    handler = LangChainCostHandler(rates={"o3": Rates(input=1e-6, output=1e-6)})
     with pytest.raises(UnknownModelError), handler:
         send(call_openai, provider)
     assert provider.requests == []
@@ -278,7 +278,7 @@ def test_a_request_that_cannot_be_priced_is_not_silently_free(path, options):
         def handle_request(self, request):
             return httpx.Response(200, json={})
 
-    handler = LangChainCostHandler(rates={"o3": Rates(input=1e-6, output=1e-6)}, watch="all")
+    handler = LangChainCostHandler(rates={"o3": Rates(input=1e-6, output=1e-6)})
     with cost_warnings() as warned, handler:
         httpx.Client(transport=Transport()).post(f"https://api.openai.com/v1/{path}", **options)
     assert len(warned) == 1
@@ -296,7 +296,7 @@ def test_a_request_that_cannot_be_priced_is_not_silently_free(path, options):
     ids=["video", "remix", "assistant", "fine-tuning"],
 )
 def test_openais_other_paid_apis_give_a_warning(provider, ask):
-    with cost_warnings() as warned, LangChainCostHandler(**RATES, watch="all"):
+    with cost_warnings() as warned, LangChainCostHandler(**RATES):
         ask(answering(provider, {}))
     assert ["paid API" in each for each in warned] == [True]
 
@@ -312,7 +312,7 @@ def test_bedrocks_other_paid_apis_give_a_warning(provider):
         partial(agents.invoke_agent, **agent),
         partial(agents.retrieve_and_generate, input={"text": "Hi"}),
     ]
-    with cost_warnings() as warned, LangChainCostHandler(**RATES, watch="all"):
+    with cost_warnings() as warned, LangChainCostHandler(**RATES):
         for request in requests:
             with pytest.raises(ClientError):  # The loopback provider has none of them.
                 request()
@@ -330,7 +330,7 @@ def test_bedrocks_other_paid_apis_give_a_warning(provider):
 )
 def test_other_requests_that_are_billed_by_the_token_count(provider, ask):
     usage = {"input_tokens": 100, "output_tokens": 20, "total_tokens": 120}
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         ask(answering(provider, {"model": "gpt-4o", "usage": usage}))
     assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.002, 0)
 
@@ -342,7 +342,7 @@ def test_parallel_direct_calls_wait_for_each_other(provider):
     def call():
         return client.chat.completions.create(**CHAT, max_tokens=200)
 
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.05, stop="next_call")
+    handler = LangChainCostHandler(**RATES, max_cost=0.05, stop="next_call")
     with handler, ThreadPoolExecutor(16) as pool:
         calls = [pool.submit(copy_context().run, call) for _ in range(16)]
     errors = [type(each.exception()).__name__ for each in calls if each.exception()]
@@ -353,7 +353,7 @@ def test_parallel_direct_calls_wait_for_each_other(provider):
 async def test_concurrent_direct_calls_wait_for_each_other(provider):
     provider.reply = Reply(input_tokens=100, output_tokens=200, delay=0.02)
     create = openai_client(provider, awaited=True).chat.completions.create
-    with LangChainCostHandler(**RATES, watch="all", max_cost=0.05, stop="next_call") as handler:
+    with LangChainCostHandler(**RATES, max_cost=0.05, stop="next_call") as handler:
         calls = [create(**CHAT, max_tokens=200) for _ in range(16)]
         await asyncio.gather(*calls, return_exceptions=True)
     assert len(provider.bill) == 5
@@ -365,7 +365,7 @@ def test_a_direct_call_pays_for_its_lost_replies(provider, backoffs):
     lose_every_second_reply(provider, output_tokens=20)
     messages = [{"role": "user", "content": "Tell me more about the quick brown fox. " * 100}]
     create = openai_client(provider).chat.completions.create
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.1)
+    handler = LangChainCostHandler(**RATES, max_cost=0.1)
     with pytest.raises(BudgetExceededError), handler:
         list(map(lambda _: create(model="gpt-4o", messages=messages), range(50)))  # noqa: C417
     assert bill(provider) < 0.1 + bill(provider) / len(provider.bill)
@@ -376,7 +376,7 @@ def test_a_direct_call_pays_for_its_lost_replies(provider, backoffs):
 @whole_and_streamed
 def test_a_direct_reply_with_no_usage_is_estimated_from_its_text(provider, streamed):
     provider.reply = Reply(output_tokens=300, usage="never")
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         list(openai_client(provider).chat.completions.create(**CHAT, stream=streamed))
     assert handler.tracker.estimated_part == pytest.approx(bill(provider), rel=0.2)
 
@@ -385,7 +385,7 @@ def test_a_direct_reply_with_no_usage_is_estimated_from_its_text(provider, strea
 @pytest.mark.parametrize("sdk", [call_openai, call_bedrock, acall_anthropic, acall_gemini])
 def test_a_direct_stream_is_cut_at_the_cap(provider, sdk):
     provider.reply = Reply(output_tokens=2000)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.002)
+    handler = LangChainCostHandler(**RATES, max_cost=0.002)
     with provider.hold(after_chunks=80):
         with pytest.raises(BudgetExceededError), handler:
             send(sdk, provider, streamed=True)
@@ -397,7 +397,7 @@ def test_a_direct_stream_is_cut_at_the_cap(provider, sdk):
 @allows_estimates
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_a_direct_stream_that_is_left_unread_is_charged(provider, is_closed):
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         stream = openai_client(provider).chat.completions.create(**CHAT, stream=True)
         if is_closed:
             stream.close()
@@ -416,7 +416,7 @@ async def test_a_direct_call_uses_its_store_off_the_loop(
     provider, sqlite_url, monkeypatch, backoffs, sdk, reply, streamed
 ):
     provider.reply = reply
-    handler = LangChainCostHandler(CostTracker(store=sqlite_url, max_cost=5), **RATES, watch="all")
+    handler = LangChainCostHandler(CostTracker(store=sqlite_url, max_cost=5), **RATES)
     waits, result = [], Future.result
 
     def noting_result(future, timeout=None):

@@ -64,7 +64,7 @@ def test_only_a_filtered_prompt_is_billed(
 @by_error_code
 def test_the_same_holds_for_direct_streams(provider, code, billed_calls):
     provider.reply = rejection(code)
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         with pytest.raises(openai.BadRequestError):
             openai_client(provider).chat.completions.create(**CHAT, stream=True)
         assert requests.post(f"{provider}{OPENAI}", json=CHAT, stream=True).json()["error"]
@@ -73,7 +73,7 @@ def test_the_same_holds_for_direct_streams(provider, code, billed_calls):
 
 def test_a_rejection_that_nobody_reads_costs_nothing(provider):
     provider.reply = rejection("context_length_exceeded")
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         requests.post(f"{provider}{OPENAI}", json=CHAT, stream=True).close()
     assert_estimated_calls(handler, 0)
 
@@ -141,16 +141,16 @@ UNFINISHED = {
 @pytest.mark.parametrize("stream", UNFINISHED)
 def test_running_counts_are_exact_only_once_the_stream_ends(stream):
     path, body, events, last = UNFINISHED[stream]
-    cut = read_stream(LangChainCostHandler(**RATES, watch="all"), path, body, events, True)
+    cut = read_stream(LangChainCostHandler(**RATES), path, body, events, True)
     assert cut.estimated_part == cut.total_cost > 0
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     whole = read_stream(handler, path, body, [*events, last], False)
     assert (whole.total_cost, whole.estimated_part) == (0.00125, 0)
 
 
 def test_a_stream_is_cut_at_the_cap_though_one_candidate_has_finished():
     events = [gemini_event(1, 0, finishReason="STOP"), *(gemini_event(n, 1) for n in range(2, 999))]
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.01)
+    handler = LangChainCostHandler(**RATES, max_cost=0.01)
     with pytest.raises(BudgetExceededError):
         read_stream(handler, GEMINI, TWO_CANDIDATES, events, False)
     assert 0.01 <= handler.tracker.total_cost < 0.012

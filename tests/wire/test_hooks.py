@@ -41,7 +41,7 @@ def ask_the_sdk(provider):
 
 @either_library
 def test_a_direct_call_in_a_hook_counts(provider, post):
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         post(provider, lambda: ask_the_sdk(provider))
     assert len(provider.bill) == 2
     assert_exact(handler, provider)
@@ -65,7 +65,7 @@ async def test_an_async_hook_counts(provider, event):
         await openai_client(provider, awaited=True).chat.completions.create(**CHAT)
 
     client = httpx2.AsyncClient(event_hooks={event: [hook]})
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         await langchain_models.openai_chat(provider, http_async_client=client).ainvoke("Hi")
     assert len(provider.bill) == 2
     assert_exact(handler, provider)
@@ -75,7 +75,7 @@ async def test_an_async_hook_counts(provider, event):
 @either_library
 def test_the_cap_stops_a_hook_and_the_reply_that_it_held_up_still_counts(provider, post):
     provider.reply = Reply(input_tokens=10, output_tokens=100)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.05)
+    handler = LangChainCostHandler(**RATES, max_cost=0.05)
     with pytest.raises(BudgetExceededError), handler:
         post(provider, lambda: [ask_the_sdk(provider) for _ in range(50)])
     assert handler.tracker.usage.llm_calls == len(provider.bill) <= 10
@@ -99,7 +99,7 @@ def test_a_frameworks_call_does_not_wait_for_the_call_whose_hook_makes_it(provid
 
 
 def test_a_request_that_its_hook_stops_costs_nothing(provider):
-    handler = LangChainCostHandler(**RATES, watch="all", tracker=CostTracker(name="app"))
+    handler = LangChainCostHandler(**RATES, tracker=CostTracker(name="app"))
 
     def hook():
         handler.tracker.override_cap(0)
@@ -117,7 +117,7 @@ def test_a_hook_that_sends_a_rejected_request_again_counts_once(provider):
         return session.send(response.request, **options) if response.status_code == 401 else None
 
     provider.script(Reply(status=401))
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         url = f"{provider}/v1/chat/completions"
         assert session.post(url, json=CHAT, hooks={"response": sign_in_again}).json()["choices"]
     assert_exact(handler, provider)

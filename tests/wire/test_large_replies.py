@@ -87,7 +87,7 @@ def test_a_large_reply_is_read_in_bounded_memory():
 
 def test_the_error_at_the_cap_holds_all_of_a_large_reply(provider):
     provider.replay(WHOLE.replace(b"Braces", IMAGE.encode()), JSON)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6)
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6)
     with pytest.raises(BudgetExceededError) as reached, handler:
         openai_client(provider).chat.completions.create(**CHAT)
     assert reached.value.response["choices"][0]["message"]["content"].startswith(IMAGE)

@@ -54,7 +54,7 @@ class Bridged(LangChainLLM):
 )
 @allows_estimates
 def test_a_frameworks_call_is_not_also_a_direct_call(provider, framework, name, streamed, awaited):
-    with framework.handler(**RATES, watch="all") as handler:
+    with framework.handler(**RATES) as handler:
         model = getattr(framework.models, name)(provider)
         run(framework, model, streamed=streamed, awaited=awaited)
     assert handler.tracker.usage.llm_calls == 1
@@ -77,7 +77,7 @@ def test_a_batch_adds_up(provider, name, watch, awaited):
 @both_frameworks
 def test_direct_calls_beside_interleaved_streams_count_once_each(provider, framework):
     model = framework.models.openai_responses(provider)
-    with framework.handler(**RATES, watch="all") as handler:
+    with framework.handler(**RATES) as handler:
         streams = [framework.stream(model, prompt) for prompt in PROMPTS[:2]]
         for _ in range(2):
             openai_client(provider).chat.completions.create(**CHAT)
@@ -116,8 +116,8 @@ def test_both_frameworks_handlers_on_one_tracker(provider, framework, first, sec
 def test_each_of_two_budgets_and_their_parent_count_everything_once(provider, framework):
     parent = CostTracker()
     with (
-        LangChainCostHandler(parent.child(), **RATES, watch="all") as first,
-        LlamaIndexCostHandler(parent.child(), **RATES, watch="all") as second,
+        LangChainCostHandler(parent.child(), **RATES) as first,
+        LlamaIndexCostHandler(parent.child(), **RATES) as second,
     ):
         framework.call(framework.models.openai_chat(provider))
         openai_client(provider).chat.completions.create(**CHAT)
@@ -130,7 +130,7 @@ def test_each_of_two_budgets_and_their_parent_count_everything_once(provider, fr
 def test_a_handler_that_is_off_ignores_direct_calls_beside_one_that_watches(provider, framework):
     with (
         framework.handler(**RATES, watch="off") as off,
-        framework.handler(**RATES, watch="all") as watching,
+        framework.handler(**RATES) as watching,
     ):
         framework.call(framework.models.openai_chat(provider))
         first_call = bill(provider)
@@ -168,7 +168,7 @@ def test_a_model_that_wraps_another_counts_once(provider, awaited):
             message = langchain_models.openai_chat(provider).invoke(messages)
             return ChatResult(generations=[ChatGeneration(message=message)])
 
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         run(LangChain, Wrapper(), streamed=False, awaited=awaited)
     assert_exact(handler, provider)
 
@@ -193,7 +193,7 @@ def test_a_custom_model_pays_for_all_that_it_sends(provider, at_once):
 
 
 def test_metered_embeddings_count_once_in_a_block(provider):
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         embeddings = MeteredEmbeddings(langchain_models.openai_embeddings(provider), handler)
         embeddings.embed_documents(PROMPTS)
     assert_exact(handler, provider)
@@ -205,7 +205,7 @@ async def test_a_metered_provider_counts_once_in_a_block(provider, streamed):
 
     from executionkit_integrations.executionkit import MeteredProvider
 
-    handler = LangChainCostHandler(**RATES, watch="all")
+    handler = LangChainCostHandler(**RATES)
     async with Provider(provider.openai_url, "gpt-4o", api_key="key") as plain, handler:
         metered = MeteredProvider(plain, handler.tracker, **RATES)
         if streamed:
@@ -231,7 +231,7 @@ async def test_a_gateway_in_the_same_process_counts_once(provider, outside, insi
         return {"choices": [choice], "usage": message.response_metadata["token_usage"]}
 
     client = httpx2.AsyncClient(transport=httpx2.ASGITransport(gateway))
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         if outside == "sdk":
             sdk = openai_client("http://gateway.test", awaited=True, http_client=client)
             await sdk.chat.completions.create(**CHAT)
@@ -251,7 +251,7 @@ def test_a_redirect_and_a_round_of_auth_are_one_attempt(provider):
     mounts = {"http://old.test": httpx.MockTransport(lambda _: moved)}
     provider.script(Reply(status=401))
     client = httpx.Client(mounts=mounts, auth=Renewing(), follow_redirects=True)
-    with LangChainCostHandler(**RATES, watch="all") as handler, client:
+    with LangChainCostHandler(**RATES) as handler, client:
         client.post("http://old.test/v1/chat/completions", json=CHAT)
     assert (len(provider.requests), handler.tracker.usage.llm_calls) == (2, 1)
     assert_exact(handler, provider)

@@ -74,7 +74,7 @@ def test_a_wrap_under_somebody_elses_counts_once(provider, monkeypatch):
     LangChainCostHandler(**RATES)
     send = httpx.Client.send
     monkeypatch.setattr(httpx.Client, "send", lambda *args, **kwargs: send(*args, **kwargs))
-    with LangChainCostHandler(**RATES, watch="all") as handler:
+    with LangChainCostHandler(**RATES) as handler:
         httpx.post(f"{provider.openai_url}/chat/completions", json=CHAT)
         with httpx.stream("POST", f"{provider.openai_url}/chat/completions", json=CHAT) as reply:
             reply.read()
@@ -112,7 +112,7 @@ def test_a_tests_mock_is_left_alone():
 def test_other_traffic_passes_untouched(method, path, options):
     response = httpx.Response(200, content=iter([b"Fine."]))
     client = httpx.Client(transport=httpx.MockTransport(lambda request: response))
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+    handler = LangChainCostHandler(**RATES, max_cost=0)
     with (
         cost_warnings() as warned,
         handler,
@@ -124,7 +124,7 @@ def test_other_traffic_passes_untouched(method, path, options):
 
 
 async def test_other_traffic_through_aiohttp_passes_untouched(provider):
-    with LangChainCostHandler(**RATES, watch="all", max_cost=0):
+    with LangChainCostHandler(**RATES, max_cost=0):
         async with aiohttp.ClientSession() as session:
             for send in (session.post(f"{provider}/orders"), session.request("GET", provider.url)):
                 async with send as response:
@@ -142,7 +142,7 @@ def test_the_watcher_changes_no_byte_of_a_request(provider):
     client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
     url = f"{provider.openai_url}/chat/completions"
     asyncio.run(client.post(url, json=CHAT))
-    with LangChainCostHandler(**RATES, watch="all"):
+    with LangChainCostHandler(**RATES):
         asyncio.run(client.post(url, json=CHAT))
     assert sent[0] == sent[1]
 
@@ -160,7 +160,7 @@ async def test_a_refusal_is_taken_out_of_aiobotocores_error(provider):
     async with aiohttp.ClientSession() as session:
         with pytest.raises(HTTPClientError):
             await asend(send, None, (session, "not a URL"), {})
-        handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+        handler = LangChainCostHandler(**RATES, max_cost=0)
         with pytest.raises(BudgetExceededError), handler:
             await asend(send, None, (session, f"{provider}/chat/completions"), {})
 
@@ -173,7 +173,7 @@ from executionkit_integrations import BudgetExceededError
 from executionkit_integrations.langchain import LangChainCostHandler
 
 before = set(sys.modules)
-with LangChainCostHandler(input_rate=1e-6, output_rate=1e-6, watch="all", max_cost=0) as handler:
+with LangChainCostHandler(input_rate=1e-6, output_rate=1e-6, max_cost=0) as handler:
     assert not {"aiohttp", "botocore", "httpx"} & (set(sys.modules) - before)
     import aiohttp, botocore.httpsession, httpx
 

@@ -56,7 +56,7 @@ COST = 0.002  # Of WHOLE and of EVENTS.
 
 @pytest.fixture
 def handler():
-    return LangChainCostHandler(**RATES, watch="all")
+    return LangChainCostHandler(**RATES)
 
 
 def assert_costs(handler, cost):
@@ -142,7 +142,7 @@ def test_a_redirect_counts_once(handler, follows):
 def test_a_compressed_request_is_counted_and_refused():
     client = serving(httpx, [WHOLE], JSON)
     body = gzip.compress(json.dumps(CHAT).encode())
-    with LangChainCostHandler(**RATES, watch="all", max_cost=0.001, stop="next_call") as handler:
+    with LangChainCostHandler(**RATES, max_cost=0.001, stop="next_call") as handler:
         client.post(URL, content=body, headers={"content-encoding": "gzip"})
         with pytest.raises(BudgetExceededError):
             client.post(URL, content=body, headers={"content-encoding": "gzip"})
@@ -184,7 +184,7 @@ async def test_aiohttps_headers_are_not_used_up(provider, handler):
 def test_a_tests_stand_in_for_a_response_is_passed_on(monkeypatch):
     response = mock.Mock()
     monkeypatch.setattr(httpx.Client, "send", lambda *args, **options: response)
-    with cost_warnings() as warned, LangChainCostHandler(**RATES, watch="all") as handler:
+    with cost_warnings() as warned, LangChainCostHandler(**RATES) as handler:
         assert httpx.Client().post(URL, json=CHAT) is response
     assert any("The watcher failed" in each for each in warned)
     assert handler.tracker.status().reserved == 0
@@ -201,7 +201,7 @@ def test_a_tests_stand_in_for_a_response_is_passed_on(monkeypatch):
 def test_a_direct_stream_that_is_cut_hangs_up(provider, sdk):
     """The provider bills for as long as the connection is open, and the error may be kept."""
     provider.reply = Reply(output_tokens=2000)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.002)
+    handler = LangChainCostHandler(**RATES, max_cost=0.002)
     with provider.hold(after_chunks=80):
         with pytest.raises(BudgetExceededError) as kept, handler:
             send(sdk, provider, streamed=True)
@@ -250,7 +250,7 @@ async def test_a_cancel_at_any_await_leaves_nothing_reserved(
 
     provider.reply = Reply(output_tokens=2)
     tracker = CostTracker(store=sqlite_url, max_cost=100)
-    with LangChainCostHandler(tracker, **RATES, watch="all"):
+    with LangChainCostHandler(tracker, **RATES):
         cancelled = [await is_cancelled_at(place) for place in range(40)]
     await asyncio.to_thread(provider.wait_idle)
     async with asyncio.timeout(10):
@@ -292,7 +292,7 @@ def test_no_prompt_is_kept_by_a_connection_that_outlives_the_call(handler, way):
 
 def test_a_direct_stream_that_is_cut_is_a_refusal(provider):
     provider.reply = Reply(output_tokens=2000)
-    handler, refusals = LangChainCostHandler(**RATES, watch="all", max_cost=0.002), []
+    handler, refusals = LangChainCostHandler(**RATES, max_cost=0.002), []
     handler.tracker.on_refusal(refusals.append)
     with (
         provider.hold(after_chunks=80),

@@ -33,7 +33,7 @@ STREAMED = CHAT | {"stream": True, "stream_options": {"include_usage": True}}
 
 @pytest.fixture
 def handler():
-    return LangChainCostHandler(**RATES, watch="all")
+    return LangChainCostHandler(**RATES)
 
 
 def post(provider, body=CHAT, session=requests, **options):
@@ -148,7 +148,7 @@ def test_a_stream_that_is_left_is_estimated_at_once(provider, handler, way):
 @pytest.mark.parametrize("reader", ["content", "readline"])
 def test_a_stream_that_runs_to_the_cap_is_cut(provider, reader):
     provider.reply = Reply(output_tokens=5000)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.01)
+    handler = LangChainCostHandler(**RATES, max_cost=0.01)
     with provider.hold(after_chunks=1000):
         with pytest.raises(BudgetExceededError), handler:
             READERS[reader](response := post(provider, STREAMED, stream=True))
@@ -158,13 +158,13 @@ def test_a_stream_that_runs_to_the_cap_is_cut(provider, reader):
 
 
 def test_a_refusal_reaches_the_caller_and_nothing_is_sent(provider):
-    with pytest.raises(BudgetExceededError), LangChainCostHandler(**RATES, watch="all", max_cost=0):
+    with pytest.raises(BudgetExceededError), LangChainCostHandler(**RATES, max_cost=0):
         post(provider, session=retrying())
     assert provider.requests == []
 
 
 def test_the_reply_that_reaches_the_cap_is_on_the_error(provider):
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6)
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6)
     with pytest.raises(BudgetExceededError) as raised, handler:
         post(provider)
     assert raised.value.response["choices"]
@@ -222,7 +222,7 @@ def test_a_request_with_a_bad_argument_costs_nothing(provider, handler, scheme, 
 def test_a_refused_retry_gives_its_connection_back(provider):
     provider.reply = Reply(status=408)
     session = retrying(status_forcelist=[408])
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6)
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6)
     with pytest.raises(BudgetExceededError), handler:
         post(provider, session=session)
     pools = session.get_adapter(provider.url).poolmanager.pools
@@ -272,7 +272,7 @@ def test_urllib3s_retries_are_each_charged_when_all_are_lost(handler):
 @allows_estimates
 def test_the_cap_stops_urllib3s_retries():
     server, url, received = losing_replies(2)
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=1e-6)
+    handler = LangChainCostHandler(**RATES, max_cost=1e-6)
     with server, pytest.raises(BudgetExceededError), handler:
         post(url, session=retrying())
     assert (len(received), handler.tracker.status().reserved) == (1, 0)
@@ -296,7 +296,7 @@ def test_the_cap_holds_when_every_second_reply_is_lost(provider):
             with suppress(requests.RequestException):
                 post(provider)
 
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0.02)
+    handler = LangChainCostHandler(**RATES, max_cost=0.02)
     with pytest.raises(BudgetExceededError), handler:
         post_until_refused()
     assert handler.tracker.total_cost == pytest.approx(bill(provider), rel=0.1)
@@ -332,7 +332,7 @@ def test_an_adapter_may_answer_with_a_plain_file(handler):
 
 
 def test_other_traffic_passes_untouched(provider):
-    handler = LangChainCostHandler(**RATES, watch="all", max_cost=0)
+    handler = LangChainCostHandler(**RATES, max_cost=0)
     with cost_warnings() as warned, handler:
         with requests.post(f"{provider}/v1/orders", json=CHAT, stream=True) as response:
             assert type(response.raw) is urllib3.HTTPResponse
@@ -387,7 +387,7 @@ def test_jinas_reranker_is_counted_and_refused(monkeypatch):
 
     reranker = jina_rerank.JinaRerank(jina_api_key="key")
     rates = {reranker.model: Rates(input=1e-4, output=0)}
-    handler = LangChainCostHandler(rates=rates, watch="all", max_cost=0.001, stop="next_call")
+    handler = LangChainCostHandler(rates=rates, max_cost=0.001, stop="next_call")
     with closing(Server(answer)) as server, handler:
         url = f"http://127.0.0.1:{server.port}/v1/rerank"
         monkeypatch.setattr(jina_rerank, "JINA_API_URL", url)
