@@ -78,7 +78,7 @@ def recast(error: _Error, *bases: Any) -> _Error:
 
 def missing_extra(extra: str, package: str) -> ImportError:
     return ImportError(
-        f"This needs {package}, which comes with the {extra!r} extra. Install it with: "
+        f"This needs {package}, from the {extra!r} extra. Install it with: "
         f'pip install "executionkit-integrations[{extra}]"'
     )
 

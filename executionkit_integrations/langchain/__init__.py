@@ -6,8 +6,9 @@ from .._values.errors import missing_extra
 
 try:
     import langchain_core  # noqa: F401
+    import wrapt  # noqa: F401
 except ModuleNotFoundError as error:
-    raise missing_extra("langchain", "langchain-core") from error
+    raise missing_extra("langchain", "langchain-core and wrapt") from error
 
 from ._embeddings import MeteredEmbeddings
 from ._handler import LangChainCostHandler
