@@ -3,10 +3,11 @@
 import os
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import httpx
@@ -43,6 +44,7 @@ def service(tmp_path_factory, pytestconfig):
             ) as client:
                 yield SimpleNamespace(
                     provider=provider,
+                    file=folder / "spend.db",
                     workers=[
                         int(pid) for pid in re.findall(r"server process \[(\d+)", log.read_text())
                     ],
@@ -58,8 +60,12 @@ def service(tmp_path_factory, pytestconfig):
 
 
 @contextmanager
-def frozen(worker):
-    os.kill(worker, signal.SIGSTOP)
+def frozen(service, worker):
+    # A worker that is stopped in the middle of a write would keep the store's lock.
+    with closing(sqlite3.connect(service.file, timeout=30)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        os.kill(worker, signal.SIGSTOP)
+        time.sleep(0.1)
     try:
         yield
     finally:
@@ -77,11 +83,11 @@ def test_both_workers_keep_one_daily_cap_and_say_when_to_retry(service):
     provider, (first, second) = service.provider, service.workers
     provider.reply, sent_before = REPLY, len(provider.requests)
     for other in (first, second, first):
-        with frozen(other):
+        with frozen(service, other):
             assert answer(service, "ann").text.startswith(REPLY.text)
 
     for other in (first, second):
-        with frozen(other):
+        with frozen(service, other):
             refused = answer(service, "ann")
         assert refused.status_code == 429
         until_midnight = 86400 - time.time() % 86400
