@@ -3,6 +3,7 @@
 from executionkit_integrations import CallUsage, CostTracker
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
+from executionkit_integrations._meter.scope import Scope
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._values.usage import Reply
 from tests.core.calls import Call
@@ -14,7 +15,7 @@ USAGE = Reply(CallUsage(1000, 100))
 def new_call(tracker: CostTracker) -> Call:
     """It makes a handler too, as a service does for each request."""
     handler = Metered(tracker, **RATES)
-    return Call(Request("gpt-4o", Content(["Hello"], 1), 100), [handler._meter])
+    return Call(Request("gpt-4o", Content(["Hello"], 1), 100), Scope((handler._meter,)))
 
 
 def make_call(tracker: CostTracker) -> None:

@@ -34,7 +34,7 @@ class KeptAnswer(Call):
     """The cost of an answer. It is released at no cost, also if its process dies."""
 
     def __init__(self, scope: Scope, request: Request, is_first: bool = False) -> None:
-        super().__init__(scope.describe(request), scope.meters)
+        super().__init__(request, scope)
         self.is_kept = True
         self.tells_of_refusal = False
         self._is_first = is_first
@@ -42,7 +42,7 @@ class KeptAnswer(Call):
     @property
     def answering(self) -> object:
         """Only a run that holds nothing yet may wait for other runs."""
-        is_outermost = super().answering is self.request.agent
+        is_outermost = super().answering is self.scope.agent
         return None if self._is_first and is_outermost else super().answering
 
     @property
@@ -246,14 +246,14 @@ class _Step(_Planned):
         if request.lowest_limit:
             request.lowest_limit = self._answers_limit
         super().__init__(answer, question, request)
-        self._most_input = CallPrice(self.request, self.scope.meters).most_input
+        self._most_input = CallPrice(self.request, self.scope).most_input
 
     def answer_after(self, output_limit: int) -> Request:
         prompt = len(self._question.prompt.encode())
         added = bytes_of(output_limit) + _SHORTENED_RESULTS_BYTES + prompt
         most_input = self._most_input + self._answer.unseen_input + added
         most_output = self._answers_limit * self.request.choices
-        return self.scope.describe(answer_of(self.request.model, most_input, most_output))
+        return answer_of(self.request.model, most_input, most_output)
 
     @property
     def cut_call(self) -> Call | None:
@@ -293,7 +293,7 @@ class _Step(_Planned):
         return call
 
     def _growth_of_the_answer(self, payer: Payer, output_limit: int) -> int:
-        price = CallPrice(self.answer_after(output_limit), self.scope.meters)
+        price = CallPrice(self.answer_after(output_limit), self.scope)
         return max(price.worst_case(payer) - self._answer.amount(payer), 0)
 
     def _larger_answer(self) -> KeptAnswer:
@@ -331,8 +331,8 @@ class _Last(_Planned):
 
 def _least_answer(question: Question) -> Request:
     """What a run that could keep nothing back waits for, if other runs hold the money."""
-    request = question.scope.describe(question.request(Shortening(0, True)))
-    price = CallPrice(request, question.scope.meters)
+    request = question.request(Shortening(0, True))
+    price = CallPrice(request, question.scope)
     shortest = min(request.thinking_budget + _SHORTEST_ANSWER_TOKENS, price.output_limit)
     return answer_of(request.model, price.most_input, shortest * request.choices)
 
@@ -341,9 +341,7 @@ def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _La
     """The last request that keeps the most of the tool results, with the highest limit to fit."""
 
     def price_of(shortening: Shortening) -> CallPrice:
-        return CallPrice(
-            question.scope.describe(question.request(shortening)), question.scope.meters
-        )
+        return CallPrice(question.request(shortening), question.scope)
 
     def is_too_dear(price: CallPrice, limit: int) -> bool:
         return any(price.worst_case(payer, limit) > most for payer, most in money.items())

@@ -34,11 +34,10 @@ def end(
     reply = outcome.reply or Reply()
     request.model = counted.model_of_event(event_id) or reply.model
     budgets = counted.budgets_of_event(event_id, reply.total_usage)
-    call = new_call(scope.describe(request), scope.meters, budgets)
+    call = new_call(request, scope, budgets)
     if not call.routes:
         return
     budgets |= call.budget_ids
-    call.raises_at_end = not scope.keeps_replies
     error = call.finish(outcome)
     counted.note(call)
     if error:

@@ -14,6 +14,7 @@ from .._values.records import CallRecord
 from .._values.usage import Reply, Tally
 from ..stores._types import Details, Entry
 from .request import Request
+from .scope import Scope
 
 
 class Expense:
@@ -22,6 +23,7 @@ class Expense:
     def __init__(
         self,
         request: Request,
+        scope: Scope,
         quotes: Mapping[Payer, Quote],
         routes: Sequence[Route],
         began_at: float,
@@ -30,9 +32,9 @@ class Expense:
         self.model = ""
         self._asked = request.model
         self._is_embedding = request.embedding
-        self._step = storable(request.step)
-        self._tags = request.tags
-        self._labels = request.labels
+        self._step = storable(scope.step)
+        self._tags = scope.tags
+        self._labels = scope.all_labels()
         self._after = request.after
         media = request.media
         self._media = (media.kind, media.outputs, *media.most_usage[:2]) if media else ()

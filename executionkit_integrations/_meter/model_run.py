@@ -5,7 +5,7 @@ itself. The framework's figures count only if nothing took it over, or if the wa
 in the reply.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextvars import Token
 from typing import Any
 
@@ -14,7 +14,6 @@ from .._values.errors import BudgetError
 from .._values.usage import CallUsage, Reply, is_passed_on
 from . import counted, messages
 from .call import Call, Outcome
-from .meter import Meter
 from .request import Request
 from .reservation import Reader
 from .run import Run, current_run
@@ -26,11 +25,9 @@ def current_model_run() -> "ModelRun | None":
     return run if isinstance(run, ModelRun) else None
 
 
-def new_call(
-    request: Request, meters: Sequence[Meter], left_out: Collection[BudgetId] = ()
-) -> Call:
+def new_call(request: Request, scope: Scope, left_out: Collection[BudgetId] = ()) -> Call:
     """A call that is made here. It never waits for the runs around it, which wait for it."""
-    call = Call(request, meters, counted.budgets_around().union(left_out))
+    call = Call(request, scope, counted.budgets_around().union(left_out))
     run = current_run()
     if run and not request.embedding:
         run.has_inner_runs = True
@@ -54,7 +51,7 @@ class ModelRun(Run):
         wrapper = next(around, None)
         if wrapper:
             self.scope = scope.within(wrapper.scope)
-        self.request = self.scope.describe(request)
+        self.request = request
         self.is_stream = False  # If it is, the run reports the text that it streams to its call.
         self.sends_http = False  # Whether the model spends only through requests that we can see.
         self.takes_usage_chunk = False  # Whether it can read a chunk that holds only the usage.
@@ -136,14 +133,14 @@ class ModelRun(Run):
             wrapper._inner_usages = wrapper._inner_usages or []
             if self.is_stream:
                 wrapper.on_close.append(self._wrapper_closed)
-            call = wrapper._hand_over(self.request, self.scope.meters)
+            call = wrapper._hand_over(self.request, self.scope)
         call = self._as_ours(call or self.own_call())
         call.keeps_place = wrapper is not None
         self._own_reservation.append(call)
         return call
 
     def own_call(self) -> Call:
-        call = new_call(self.request, self.scope.meters)
+        call = new_call(self.request, self.scope)
         self.note_call(call)
         return call
 
@@ -160,17 +157,17 @@ class ModelRun(Run):
             self.lower_limit(call.output_limit)
 
     def _as_ours(self, call: Call) -> Call:
-        call.is_in_run, call.raises_at_end = True, not self.scope.keeps_replies
+        call.is_in_run = True
         call.reader = self._reader if self.is_stream else None
         return call
 
     # 2. What spends for it.
 
-    def call_for(self, sent: Request, meters: Sequence[Meter]) -> Call:
+    def call_for(self, sent: Request, scope: Scope) -> Call:
         """The call of one of its HTTP requests. Only the first can be reserved already."""
         self._has_requests = True
         self._settle_as_an_estimate()
-        call = self._as_ours(self._hand_over(sent, meters) or new_call(sent, meters))
+        call = self._as_ours(self._hand_over(sent, scope) or new_call(sent, scope))
         call.forms += [run.request.content for run in self.outwards() if isinstance(run, ModelRun)]
         call.keeps_place = True
         call.retries = [
@@ -186,13 +183,13 @@ class ModelRun(Run):
         self._settle_as_an_estimate()
         self._call_without_usage = call
 
-    def _hand_over(self, request: Request, meters: Sequence[Meter]) -> Call | None:
+    def _hand_over(self, request: Request, scope: Scope) -> Call | None:
         """The reservation, if it covers this. Or else it is released, for a new one to be taken."""
         try:
             call = self._own_reservation.pop()
         except IndexError:
             return None
-        if call.meters == meters and call.adopt(request):
+        if call.adopt(request, scope):
             return call
         call.finish(Outcome())
         return None
@@ -276,7 +273,7 @@ class ModelRun(Run):
         is_counted = self._has_requests or self._calls_itself
         is_wrapper = self._inner_usages is not None and not is_counted
         if is_wrapper and not is_passed_on(usage, self._inner_usages or ()):
-            call = self._as_ours(new_call(self.request, self.scope.meters))
+            call = self._as_ours(new_call(self.request, self.scope))
         if call and call not in self.calls:
             self.calls.append(call)
         return call, outcome
@@ -294,7 +291,7 @@ class ModelRun(Run):
             outcome.is_billed = True
         elif has_sent_nothing or not self._is_admitted:
             outcome.is_billed = False
-        call.raises_at_end = False
+        call.has_failed = True
         if call not in self.calls:
             self.calls.append(call)
         return call, outcome

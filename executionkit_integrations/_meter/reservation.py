@@ -15,6 +15,7 @@ from ..stores._types import Account
 from .meter import Meter
 from .price import CallPrice
 from .request import Request
+from .scope import Scope
 
 STALL_SECONDS = 3.0  # A stream or an event loop that stands still for this long may do so for good.
 # A web server reads each step of a stream on whichever thread is free, so a thread is taken to be
@@ -62,18 +63,17 @@ class Reader:
 
 
 class Reservation:
-    """One request's price and budgets, under the meters that see it, outermost first.
+    """One request's price and budgets, under the meters of its scope.
 
     Args:
         left_out: Budgets in which something else counts this request.
     """
 
-    def __init__(
-        self, request: Request, meters: Sequence[Meter], left_out: Collection[BudgetId] = ()
-    ) -> None:
+    def __init__(self, request: Request, scope: Scope, left_out: Collection[BudgetId] = ()) -> None:
         self.request = request
-        self.meters = meters
-        self.price = CallPrice(request, meters)
+        self.scope = scope
+        self.meters = meters = scope.meters
+        self.price = CallPrice(request, scope)
         self.held: dict[Payer, int] | None = None  # At each payer's rates, once it is admitted.
         self.is_lowered = False  # Or was given a limit. Either way `output_limit` must be sent.
         self.keeps_place = False  # Whether its run was admitted before, so that it joins no queue.
@@ -122,7 +122,7 @@ class Reservation:
     @property
     def answering(self) -> object:
         """The agent's run that owes an answer, and so lets this call wait only for its own."""
-        agent = self.request.agent
+        agent = self.scope.agent
         return agent.answering if agent else None
 
     def note_caller(self, is_async: bool) -> None:
@@ -131,12 +131,12 @@ class Reservation:
             # Weakly, as a cancelled task keeps its frames, and with them the streams that it read.
             self.task, self.loop = weakref.ref(asyncio.current_task()), asyncio.get_running_loop()
 
-    def adopt(self, sent: Request) -> bool:
+    def adopt(self, sent: Request, scope: Scope) -> bool:
         """Become the reservation of this request, if what is held covers it.
 
         The request may use up the tokens that were allowed for a hidden prompt.
         """
-        if self.held is None or self._was_passed:
+        if self.held is None or self._was_passed or scope.meters != self.meters:
             return False
         limit = self.output_limit
         must_lower = self.is_lowered and (sent.output_limit is None or sent.output_limit > limit)
@@ -147,13 +147,14 @@ class Reservation:
         is_unbounded = sent.kept_input or not (must_lower or sent.output_limit is not None)
         if self.price.is_strict and is_unbounded and not sent.embedding:
             return False
-        price = CallPrice(replace(sent, output_limit=limit) if must_lower else sent, self.meters)
+        price = CallPrice(replace(sent, output_limit=limit) if must_lower else sent, scope)
         for payer, held in self.held.items():
             is_refused = price.missing_price(payer) and not payer.is_observer
             if is_refused or price.cost_as_sent(payer) > held:
                 return False
         self.forms.append(sent.content)
-        self.request, self.price, self.is_lowered = price.request, price, must_lower
+        self.request, self.scope = price.request, scope
+        self.price, self.is_lowered = price, must_lower
         return True
 
     def drop(self) -> None:

@@ -4,6 +4,7 @@ from executionkit_integrations import CallUsage
 from executionkit_integrations._meter import call as calls
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
+from executionkit_integrations._meter.scope import Scope
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._values.usage import Reply
 
@@ -30,9 +31,9 @@ def metered(tracker=None, **options):
     return Metered(tracker, **rates | options)
 
 
-def new_call(*handlers, model="m", limit=100, text="hello", **request):
+def new_call(*handlers, model="m", limit=100, text="hello", step="", tags=(), **request):
     request = Request(model, Content([text], 1), limit, **request)
-    return Call(request, [handler._meter for handler in handlers])
+    return Call(request, Scope(tuple(handler._meter for handler in handlers), step, tags))
 
 
 def started(*handlers, **request):

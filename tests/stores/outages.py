@@ -8,6 +8,7 @@ from unittest import mock
 from executionkit_integrations import CallUsage, CostTracker
 from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
+from executionkit_integrations._meter.scope import Scope
 from executionkit_integrations._providers.estimate import Content
 from executionkit_integrations._tracker import writer
 from executionkit_integrations._values.usage import Reply
@@ -88,7 +89,7 @@ def leave_a_call_open(url):
     """For a process of its own. Like an unread stream, the result ends its call when dropped."""
     tracker = CostTracker(store=url)
     meter = Metered(tracker, input_rate=1e-3, output_rate=0)._meter
-    call = Call(Request("model", Content(["Hello"], 1), 100), [meter])
+    call = Call(Request("model", Content(["Hello"], 1), 100), Scope((meter,)))
     call.start()
     tracker.close()
     return type("Stream", (), {"__del__": lambda _: call.end(Reply(CallUsage(3000, 0)))})()
