@@ -112,11 +112,11 @@ def block_variable(name: str) -> ContextVar[Any]:
     """A framework's innermost block. It reaches tasks, thread pools and threads."""
     variable: ContextVar[Block | None] = ContextVar(name, default=None)
 
-    def read(is_thread: bool) -> Block | None:
+    def copy() -> Block | None:
         block = variable.get()
-        return block.copy_for_a_thread() if block and is_thread else block
+        return block.copy_for_a_thread() if block else None
 
-    threads.carry(variable, read)
+    threads.carry(variable, to_a_thread=copy)
     return variable
 
 

@@ -8,24 +8,20 @@ from .expense import Expense
 
 _MOST_JOBS = 10_000  # Older ones keep their estimate.
 
-_waiting: OrderedDict[str, Expense] = OrderedDict()
+waiting: OrderedDict[str, Expense] = OrderedDict()  # By the id of the job's first reply.
 
 
 def remember(reply_id: str, expense: Expense) -> None:
-    _waiting[reply_id] = expense
-    if len(_waiting) > _MOST_JOBS:
-        _waiting.popitem(last=False)
-
-
-def is_waiting(reply_id: str) -> bool:
-    return reply_id in _waiting
+    waiting[reply_id] = expense
+    if len(waiting) > _MOST_JOBS:
+        waiting.popitem(last=False)
 
 
 def correct(reply: Reply) -> None:
     """If this is a finished job's reply, book its true cost in place of the worst case."""
     if reply.is_queued or reply.is_running or not reply.usage:
         return
-    if expense := _waiting.pop(reply.id, None):
+    if expense := waiting.pop(reply.id, None):
         notices = Notices(uses_shared_store=True)
         expense.book(reply, notices)
         expense.announce(notices)

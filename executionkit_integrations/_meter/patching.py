@@ -8,10 +8,10 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any, Self, SupportsIndex
+from functools import partial, update_wrapper, wraps
+from types import FunctionType, MethodType
+from typing import Any
 
 import wrapt
 
@@ -19,6 +19,8 @@ from .._values.warn import WarnOnce
 
 # It is called with the bound method, its instance, and the call's `args` and `kwargs`.
 Wrapper = Callable[[Any, Any, Any, Any], Any]
+
+_ASYNC_OR_GENERATOR = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 _lock = threading.RLock()
 _warn = WarnOnce()
@@ -31,8 +33,6 @@ class Patch:
     Attributes:
         in_subclasses: Whether to wrap the method in every subclass too, present and future.
         is_optional: Whether a release that we support lacks the method.
-        is_plain: Whether to wrap it in a plain function. OpenTelemetry, when it is turned off,
-            takes a `wrapt` wrap on top of its own for its own, and removes that.
     """
 
     module: str
@@ -41,7 +41,6 @@ class Patch:
     wrapper: Wrapper
     in_subclasses: bool = False
     is_optional: bool = False
-    is_plain: bool = False
     on_top: object = None  # What was in the method's place when we last looked.
 
 
@@ -117,34 +116,6 @@ class Patches:
             base.__pydantic_init_subclass__ = classmethod(wrap_new_subclass)
 
 
-class _BoundWrap(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
-    """`wrapt` refuses to copy or pickle a method, and users pass `model.invoke` around."""
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.__wrapped__.__reduce_ex__(protocol)
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if self._self_instance is None:
-            return self
-        return getattr(deepcopy(self._self_instance, memo), self.__name__)
-
-
-class _Wrap(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    __bound_function_wrapper__ = _BoundWrap
-    _self_on_a_class: Any = None
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """Every class gives the same object, as LangChain asks with `is` if one overrides it."""
-        if instance is not None or not inspect.isfunction(self.__wrapped__):
-            return super().__get__(instance, owner)
-        if self._self_on_a_class is None:
-            self._self_on_a_class = super().__get__(None, owner)
-        return self._self_on_a_class
-
-
 def _owner_of(patch: Patch) -> Any:
     module = sys.modules.get(patch.module)
     return getattr(module, patch.owner, None) if patch.owner else module
@@ -173,23 +144,53 @@ def _wrap(owner: object, patch: Patch, method: Any) -> None:
         if _wrapper_of(inner) is patch.wrapper:
             return
         inner = getattr(inner, "__wrapped__", None)
-    if patch.is_plain:
-        wrap = _plain_wrap(method, patch.wrapper)
-    elif isinstance(method, property) and method.fget:
+    if isinstance(method, property) and method.fget:
         # This wrapper gets the instance as its only argument.
-        wrap = method.getter(wrapt.FunctionWrapper(method.fget, patch.wrapper))
-    else:
-        wrap = _Wrap(method, patch.wrapper)
+        wrap: object = method.getter(wrapt.FunctionWrapper(method.fget, patch.wrapper))
+    elif patch.owner and inspect.isfunction(method):
+        wrap = _wrap_of_a_method(method, patch.wrapper)
+    else:  # A module's function, or a static, class or cached method.
+        wrap = wrapt.FunctionWrapper(method, patch.wrapper)
     setattr(owner, patch.name, wrap)
 
 
-def _plain_wrap(method: Any, wrapper: Wrapper) -> Any:
-    @wraps(method, updated=())
+def _wrap_of_a_method(method: Any, wrapper: Wrapper) -> Any:
+    """`wrapt` is not used here, for three reasons.
+
+    Users copy and pickle `model.invoke`, LangChain asks with `is` whether a class overrides a
+    method, and OpenTelemetry takes any `wrapt` wrap for its own and removes it when turned off.
+    """
+
+    @wraps(method)
     def wrap(self: object, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(method.__get__(self, type(self)), self, args, kwargs)
 
+    vars(wrap).pop("opentelemetry_instrumentation_requests_applied", None)  # For the same reason.
     vars(wrap)["_self_wrapper"] = wrapper  # Where `wrapt` keeps it.
-    return wrap
+    return _Lookalike(wrap) if method.__code__.co_flags & _ASYNC_OR_GENERATOR else wrap
+
+
+class _Lookalike:
+    """A wrap that `inspect` takes for the async function or the generator that it surrounds."""
+
+    __class__ = FunctionType  # type: ignore[assignment]
+
+    def __init__(self, wrap: Any) -> None:
+        self._wrap = wrap
+        update_wrapper(self, wrap)
+        self.__wrapped__ = wrap.__wrapped__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrap(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return self._wrap.__qualname__
 
 
 def _wrapper_of(method: object) -> object:

@@ -162,13 +162,6 @@ class ReplyReader:
         self._sees_the_start = True
         return not self._has_output or _MATTERS.search(raw) is not None
 
-    def is_only_a_running_total(self, raw: bytes) -> bool:
-        """Whether the next such event makes this one needless. Gemini's each have their counts."""
-        if self._is_finished or not self._has_output or b'"candidates"' not in raw:
-            return False
-        signs = _MATTERS.findall(raw)
-        return len(signs) == 1 and signs[0].startswith(b'"usageMetadata"')
-
     def read_whole(self, body: Any) -> Reply:
         self._is_whole = not _is_event(body)
         self._is_document = not isinstance(body, list)

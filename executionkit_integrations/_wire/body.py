@@ -1,7 +1,6 @@
 """Reads what a reply is billed for from its body, as the body passes to the SDK."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from .._providers.estimate import Content
@@ -34,7 +33,6 @@ class Body:
         self._stream_to_skim: Framing | None = None  # That stream, once chunks may be left out.
         self._whole_reply: Reply | None = None  # The document's, once it has ended.
         self._has_events = False
-        self._unread_total: bytes | None = None  # An event that is read only if it is the last.
 
     @property
     def is_stream(self) -> bool:
@@ -50,7 +48,6 @@ class Body:
         """The figures so far."""
         if not self._has_events:
             return self._whole_reply or Reply()
-        self._read_the_total()
         reply = self._reader.reply()
         reply.is_running |= self._reader.has_early_counts and not self.has_ended
         return reply
@@ -116,23 +113,9 @@ class Body:
                 self.has_ended = True
                 continue
             if self._reader.wants(raw):
-                self._note(raw)
+                self._reader.feed(parse(raw))
             if self._wants_text:
                 texts.append(output_text(parse(raw)))
         if self._has_events and not (self._wants_text or self._decompressor):
             self._stream_to_skim = self._stream
         return texts
-
-    def _note(self, event: bytes) -> None:
-        if self._reader.is_only_a_running_total(event):
-            self._unread_total = event
-        else:
-            self._read_the_total()
-            self._reader.feed(parse(event))
-
-    def _read_the_total(self) -> None:
-        raw, self._unread_total = self._unread_total, None
-        if raw:
-            # A running total is never taken for exact, so one that cannot be parsed may be lost.
-            with suppress(ValueError, RecursionError):
-                self._reader.feed(parse(raw))

@@ -2,15 +2,18 @@
 
 import json
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from .._meter import jobs
 from .._providers.replies import read_reply
 from .faults import FaultsAsWarnings
 
 
-def is_about_a_job(path: str) -> bool:
+def is_about_a_job(url: object) -> bool:
     """Whether a request fetches or cancels a job whose cost is still an estimate."""
-    return jobs.is_waiting(path.removesuffix("/cancel").rpartition("/")[2])
+    if not jobs.waiting:
+        return False
+    return urlsplit(str(url)).path.removesuffix("/cancel").rpartition("/")[2] in jobs.waiting
 
 
 def correct_job(body: bytes | None) -> None:

@@ -28,7 +28,7 @@ PATCHES = Patches(
     Patch("aiobotocore.httpsession", "AIOHTTPSession", "send", botocore.asend),
     Patch("aiohttp.client", "ClientSession", "request", aiohttp.request),
     Patch("aiohttp.client", "ClientSession", "post", aiohttp.post),
-    Patch("requests.sessions", "Session", "send", requests.send, is_plain=True),
+    Patch("requests.sessions", "Session", "send", requests.send),
     Patch("requests.sessions", "", "dispatch_hook", requests.dispatch_hook),
     Patch("urllib3.util.retry", "Retry", "increment", requests.increment),
     Patch("litellm", "", "completion", litellm.complete),

@@ -13,7 +13,7 @@ _MOST_OPEN_CHAINS = 10_000  # One that is opened by hand may never end.
 
 # The running tool's name, and that of the agent that called it.
 TOOL: ContextVar[tuple[str, object] | None] = ContextVar("executionkit_tool", default=None)
-threads.carry(TOOL, lambda is_thread: None if is_thread else TOOL.get())
+threads.carry(TOOL, to_a_thread=lambda: None)
 
 _names: OrderedDict[object, str] = OrderedDict()  # Of each open step, or of the nearest around it.
 

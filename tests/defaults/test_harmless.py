@@ -2,13 +2,16 @@
 
 import asyncio
 import copy
+import inspect
 import json
 import pickle
+import weakref
 from decimal import Decimal
 from functools import partial
 
 import aiohttp
 import pytest
+import tenacity
 from langchain_core.language_models import FakeListChatModel, FakeListLLM
 from llama_index.core import MockEmbedding
 from llama_index.core.extractors import KeywordExtractor
@@ -29,12 +32,34 @@ def no_unexpected_cost_warning():
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))]
+    "duplicate",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda each: pickle.loads(pickle.dumps(each)),
+        lambda each: weakref.WeakMethod(each)(),
+    ],
 )
-def test_a_models_method_can_be_copied_and_is_still_covered(duplicate):
+async def test_a_models_method_can_be_copied_and_is_still_covered(duplicate):
+    model = FakeListChatModel(responses=["Yes."])
     with LangChain.Handler(**RATES) as handler:
-        assert duplicate(FakeListChatModel(responses=["Yes."]).invoke)("Hi").text == "Yes."
-    assert handler.tracker.usage.llm_calls == 1
+        assert duplicate(model.invoke)("Hi").text == "Yes."
+        assert (await duplicate(model.ainvoke)("Hi")).text == "Yes."
+    assert handler.tracker.usage.llm_calls == 2
+
+
+def test_a_wrapped_method_keeps_its_kind_and_its_attributes():
+    class Retrying(FakeListChatModel):
+        @tenacity.retry
+        def _generate(self, *args, **kwargs):
+            return super()._generate(*args, **kwargs)
+
+    model = Retrying(responses=["Yes."])
+    assert isinstance(model._generate.retry, tenacity.Retrying)
+    assert inspect.iscoroutinefunction(model.ainvoke)
+    assert inspect.isgeneratorfunction(model.stream)
+    assert inspect.isasyncgenfunction(model.astream)
+    assert pickle.loads(pickle.dumps(Retrying.ainvoke)) is Retrying.ainvoke
 
 
 def test_a_wrapper_model_may_pass_keywords_in_any_order():

@@ -25,7 +25,7 @@ def send(method: Any, session: Any, args: Any, kwargs: Any) -> Any:
     exchange = exchange_for_prepared(request)
     if exchange is None:
         response = method(*args, **kwargs)
-        if is_about_a_job(request.path_url.partition("?")[0]):
+        if is_about_a_job(request.url):
             correct_job(PREPARED.body(response))
         return response
     with setting(_SENDING, exchange):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from ..._meter.following import follow
 from ..compression import is_compressed
 from ..exchange import Exchange, Library, exchange_for
-from ..outgoing import Post
+from ..outgoing import Post, is_covered_here
 
 
 def _content_of(response: Any) -> bytes | None:
@@ -25,7 +25,7 @@ PREPARED = Library(attrgetter("status_code"), _content_of, attrgetter("content")
 
 
 def exchange_for_prepared(request: Any) -> Exchange | None:
-    if request.method != "POST":
+    if request.method != "POST" or not is_covered_here():
         return None
 
     def replace_body(body: bytes) -> None:
