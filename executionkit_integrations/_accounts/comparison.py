@@ -1,12 +1,10 @@
 """Our figures beside a provider's, by UTC day and model, and why they may differ."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from fractions import Fraction
-from itertools import combinations
 from typing import NamedTuple
 
 from .exports import CENT, UNGROUPED, Export, is_fee
@@ -15,12 +13,11 @@ from .our_spend import OurSpend
 
 TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens")
 
-_ALL_MODELS = "(all models)"
+ALL_MODELS = "(all models)"
 _UNSEEN = "traffic that we did not see"
 
 
-@dataclass(slots=True)
-class Compared:
+class Compared(NamedTuple):
     """One day of one model, or of several that the export does not tell apart."""
 
     day: date
@@ -28,81 +25,46 @@ class Compared:
     our_models: list[str]
     ours: Counter[str]
     theirs: dict[str, int]  # Only the figures that the exports state.
-    cause: str = ""  # Empty if they agree.
-
-    @property
-    def is_ungrouped(self) -> bool:
-        return self.name == _ALL_MODELS
-
-
-class Comparison(NamedTuple):
-    rows: list[Compared]
-    chosen: set[str]  # Our models that the patterns fit.
+    cause: str  # Empty if they agree.
 
 
 def compare(
-    exports: Sequence[Export],
-    spend: OurSpend,
-    patterns: Sequence[str],
-    tolerance: Fraction,
-) -> Comparison:
+    exports: Sequence[Export], spend: OurSpend, patterns: Sequence[str], tolerance: Fraction
+) -> tuple[list[Compared], set[str]]:
+    """Returns the rows, and those of our models that the patterns choose."""
     our_names = {name for models in spend.days.values() for name in models}
-    their_names = {name for each in exports for lines in each.days.values() for name in lines}
-    common = common_names(our_names, their_names)
+    common = common_names(our_names, {name for each in exports for name in each.names})
     ours_chosen = {name for name in our_names if is_chosen(name, patterns)}
     chosen = {common[name] for name in common if is_chosen(name, patterns)} | {UNGROUPED}
     # A pattern that fits only the export's name of a model still chooses ours.
     unmatched = chosen - {common[name] for name in ours_chosen}
     ours_chosen |= {name for name in our_names if common[name] in unmatched}
+    new_names = {name: common[name] for name in common if common[name] in chosen}
+    exports = [each.renamed(new_names) for each in exports]
 
     rows = []
     for provider in sorted({each.provider for each in exports}):
-        statements = [_Statement(e, common, chosen) for e in exports if e.provider == provider]
-        days = {day for each in statements for day in each.days} | spend.days.keys()
+        theirs = [each for each in exports if each.provider == provider]
+        days = {day for each in theirs for day in each.days} | spend.days.keys()
         for day in sorted(days - spend.unknown_days):
             ours = {name: sums for name, sums in spend.days[day].items() if name in ours_chosen}
-            covering = [each for each in statements if each.covers(day)]
+            covering = [each for each in theirs if each.covers(day)]
             searchers = {common[name] for name, sums in ours.items() if sums["searches"]}
-            candidates = {common[name] for name in ours}
-            for group in _groups(covering, day, candidates, searchers):
+            for group in _groups(covering, day, {common[name] for name in ours}, searchers):
                 members = {name: sums for name, sums in ours.items() if common[name] in group}
                 rows.append(_compared(day, group, members, covering, tolerance))
-    return Comparison(sorted(rows, key=lambda row: (row.day, row.name)), ours_chosen)
-
-
-class _Statement:
-    """An export's chosen lines, under the names that it has in common with us."""
-
-    def __init__(self, export: Export, common: Mapping[str, str], chosen: Collection[str]) -> None:
-        self.export = export
-        self.days: defaultdict[date, dict[str, Counter[str]]] = defaultdict(dict)
-        for day, lines in export.days.items():
-            for name, figures in lines.items():
-                # OpenAI writes rows of zeros, also ungrouped ones in a grouped export.
-                is_zero = not any(value for key, value in figures.items() if key != "rows")
-                if common[name] in chosen and not (is_zero and name == UNGROUPED):
-                    self.days[day].setdefault(common[name], Counter()).update(figures)
-        self.models = {name for lines in self.days.values() for name in lines}
-
-    def covers(self, day: date) -> bool:
-        return self.export.first <= day <= self.export.last
-
-    def is_ungrouped(self, day: date) -> bool:
-        return UNGROUPED in self.days[day] or self.models == {UNGROUPED}
-
-    def lines(self, day: date, group: Collection[str]) -> dict[str, Counter[str]]:
-        return {name: figures for name, figures in self.days[day].items() if name in group}
+    return sorted(rows, key=lambda row: (row.day, row.name)), ours_chosen
 
 
 def _groups(
-    statements: Sequence[_Statement], day: date, ours: set[str], searchers: set[str]
+    exports: Sequence[Export], day: date, ours: set[str], searchers: set[str]
 ) -> Iterator[set[str]]:
     """The sets of names that can be compared on this day. Most are one model."""
-    names = {name for each in statements for name in each.days[day]}
-    names |= {name for each in statements for name in each.models & ours}
+    names = {name for each in exports for name in each.days[day]}
+    names |= {name for each in exports for name in each.names & ours}
     pooled: set[str] = set()
-    if any(each.is_ungrouped(day) for each in statements):
-        provider = statements[0].export.provider
+    if any(each.is_ungrouped(day) for each in exports):
+        provider = exports[0].provider
         pooled = names | {name for name in ours if may_be_billed_by(provider, name)}
         pooled |= {UNGROUPED} if pooled else set()
     elif fees := {name for name in names if is_fee(name) and re.search("web.search", name)}:
@@ -115,16 +77,16 @@ def _compared(
     day: date,
     group: set[str],
     our_models: Mapping[str, Counter[str]],
-    statements: Sequence[_Statement],
+    exports: Sequence[Export],
     tolerance: Fraction,
 ) -> Compared:
     usage, cost = (
-        _stated(day, group, [each for each in statements if each.export.kind == kind])
+        _stated(day, group, [each for each in exports if each.kind == kind])
         for kind in ("usage", "cost")
     )
-    ours, theirs = _sum_of(our_models.values()), cost | usage
+    ours, theirs = add_up(our_models.values()), cost | usage
     # Each row may be half a cent out, and one for input or output may have been rounded away.
-    is_rounded = any(each.export.is_rounded and each.export.kind == "cost" for each in statements)
+    is_rounded = any(each.is_rounded and each.kind == "cost" for each in exports)
     rounding = max(cost.get("rows", 0), 2) * CENT // 2 if is_rounded else 0
     theirs.pop("rows", None)
     differing = {
@@ -133,46 +95,43 @@ def _compared(
         if abs(value - ours[figure]) > tolerance * abs(value) + rounding * (figure == "cost")
     }
     models = sorted(group, key=lambda name: (is_fee(name), name))
-    name = _ALL_MODELS if UNGROUPED in group else " + ".join(models)
-    row = Compared(day, name, list(our_models), ours, theirs)
+    name = ALL_MODELS if UNGROUPED in group else " + ".join(models)
     # A cost export's quantities only help to explain a difference in its amounts.
-    if differing & {"cost", *usage}:
-        is_only_fees = all(map(is_fee, group))
-        row.cause = "a fee that we do not count" if is_only_fees else _cause(row, differing)
-    return row
+    if not differing & {"cost", *usage}:
+        cause = ""
+    elif all(map(is_fee, group)):
+        cause = "a fee that we do not count"
+    else:
+        cause = _cause(ours, theirs, differing)
+    return Compared(day, name, list(our_models), ours, theirs, cause)
 
 
-def _stated(day: date, group: set[str], statements: Sequence[_Statement]) -> dict[str, int]:
+def _stated(day: date, group: set[str], exports: Sequence[Export]) -> dict[str, int]:
     """The figures that exports of one kind give for the whole group."""
-    giving = [each for each in statements if each.lines(day, group)]
-    if len(giving) > 1:
-        _refuse_overlap(day, group, giving)
-    covered = {name for each in statements for name in each.models}
+    giving = [each for each in exports if group & each.days[day].keys()]
+    lines = [
+        (name, each.days[day][name]) for each in giving for name in group & each.days[day].keys()
+    ]
+    names = {name for name, _ in lines}
+    if len(names) < len(lines) or (UNGROUPED in names and len(giving) > 1):
+        raise ValueError(
+            f"{' and '.join(each.path for each in giving)} cover the same model on {day}, so it "
+            "could count twice. Leave one out. If they are of different projects, join them into "
+            "one file."
+        )
+    covered = {name for each in exports for name in each.names}
     wanted = {name for name in group if name != UNGROUPED and not is_fee(name)} or group
-    if not (wanted <= covered or any(each.is_ungrouped(day) for each in statements)):
+    if not (wanted <= covered or any(each.is_ungrouped(day) for each in exports)):
         return {}
-    lines = [line for each in giving for line in each.lines(day, group).items()]
     if not lines:
-        is_cost = statements[0].export.kind == "cost"
+        is_cost = exports[0].kind == "cost"
         return dict.fromkeys(["cost"] if is_cost else TOKENS, 0)
     of_models = [set(figures) for name, figures in lines if not is_fee(name)] or [{"cost", "rows"}]
-    sums = _sum_of(figures for _, figures in lines)
+    sums = add_up(figures for _, figures in lines)
     return {figure: sums[figure] for figure in set.intersection(*of_models)}
 
 
-def _refuse_overlap(day: date, group: set[str], statements: Sequence[_Statement]) -> None:
-    for one, other in combinations(statements, 2):
-        names, other_names = one.lines(day, group).keys(), other.lines(day, group).keys()
-        if names & other_names or UNGROUPED in names | other_names:
-            raise ValueError(
-                f"{one.export.path} and {other.export.path} both cover a model on {day}, so it "
-                "could count twice. Leave one out. If they are of different projects, join them "
-                "into one file."
-            )
-
-
-def _cause(row: Compared, differing: set[str]) -> str:
-    ours, theirs = row.ours, row.theirs
+def _cause(ours: Counter[str], theirs: Mapping[str, int], differing: set[str]) -> str:
     has_tokens = "input_tokens" in theirs
     if not ours["calls"]:
         return _UNSEEN
@@ -194,7 +153,7 @@ def _cause(row: Compared, differing: set[str]) -> str:
     return "calls that the export lacks"
 
 
-def _sum_of(parts: Iterable[Counter[str]]) -> Counter[str]:
+def add_up(parts: Iterable[Counter[str]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for part in parts:
         total.update(part)

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import NamedTuple
 
@@ -42,9 +42,31 @@ class Export:
     last: date = date.min
     is_rounded: bool = True  # Whether every amount is in whole cents.
     # By day and name: the figures, and as "rows" the number of rows that were added up.
-    days: defaultdict[date, defaultdict[str, Counter[str]]] = field(
-        default_factory=lambda: defaultdict(lambda: defaultdict(Counter))
+    days: defaultdict[date, dict[str, Counter[str]]] = field(
+        default_factory=lambda: defaultdict(dict)
     )
+    names: set[str] = field(default_factory=set)
+
+    def add(self, day: date, name: str, figures: Figures) -> None:
+        self.names.add(name)
+        self.days[day].setdefault(name, Counter()).update(figures)
+
+    def renamed(self, new_names: Mapping[str, str]) -> "Export":
+        """It leaves out the lines that are given no new name."""
+        export = replace(self, days=defaultdict(dict), names=set())
+        for day, lines in self.days.items():
+            for name, figures in lines.items():
+                # OpenAI writes rows of zeros, also ungrouped ones in a grouped export.
+                is_zero = not any(value for key, value in figures.items() if key != "rows")
+                if name in new_names and not (is_zero and name == UNGROUPED):
+                    export.add(day, new_names[name], figures)
+        return export
+
+    def covers(self, day: date) -> bool:
+        return self.first <= day <= self.last
+
+    def is_ungrouped(self, day: date) -> bool:
+        return UNGROUPED in self.days[day] or self.names == {UNGROUPED}
 
 
 class _Layout(NamedTuple):
@@ -67,10 +89,7 @@ def read_export(path: str, counting: Callable[[Iterable[Cells]], Iterable[Cells]
         export.first, export.last = min(export.first, day), max(export.last, day)
         if line := layout.read(sheet, cells):
             name, figures = line
-            sums = export.days[day][name]
-            sums["rows"] += 1
-            for figure, value in figures.items():
-                sums[figure] += value
+            export.add(day, name, figures | {"rows": 1})
             export.is_rounded &= figures.get("cost", 0) % CENT == 0
     if export.first > export.last:
         raise ValueError(f"{path} has no rows. Check the days that you exported.")

@@ -9,11 +9,12 @@ from .._pricing.price_list import PriceList
 from .._pricing.quote import Cost, Quote
 from .._pricing.rates import Rates
 from .._providers.media_requests import MediaRequest
+from .._report.spend import StoredCall
 from .._values.money import to_units
 from .._values.periods import wall_clock
 from .._values.usage import CallUsage, Reply, Tally, sum_of
 from ..stores._types import SETTLED, Details, Entry
-from .stored import StoredCall
+from .stored import Unreached, is_only_charges
 
 # A lapsed call's worker may yet settle it, which a new price would shut out. After this it won't.
 _SECONDS_TO_SETTLE = 86400
@@ -26,17 +27,22 @@ class Repricing:
         sums: By model, and by why its calls were left ("" if they were not): "calls", and their
             cost "before" and "after".
         warnings: Why a new price is an estimate.
+        lost_days: Those with calls that the journal no longer has.
     """
 
     def __init__(self, rates: Mapping[str, Rates]) -> None:
         self._prices = PriceList(None, None, None, rates)
         self.sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self.warnings: set[str] = set()
+        self.lost_days: set[str] = set()
         self.changed = 0
 
-    def revisions(self, calls: Iterable[StoredCall]) -> Iterator[Entry]:
+    def revisions(self, calls: Iterable[StoredCall | Unreached]) -> Iterator[Entry]:
         """The next revision of each entry whose price changes."""
         for call in calls:
+            if isinstance(call, Unreached):
+                self._leave(*call)
+                continue
             replies = call.details.replies or [_estimate_of(call.tally)]
             quote = self._quote_for(call.details)
             costs = [quote.cost(reply) for reply in replies]
@@ -48,6 +54,13 @@ class Repricing:
                 self.changed += 1
                 self.warnings.update(warning for cost in costs for warning in cost.warnings)
                 yield _revision(call, tally, costs[-1].rate_key)
+
+    def _leave(self, day: str, model: str, tally: Tally) -> None:
+        reason = "charges"
+        if not is_only_charges(model, tally):
+            reason = "the journal no longer reaches them"
+            self.lost_days.add(day)
+        self.sums[model, reason].update(calls=tally.calls, before=tally.cost, after=tally.cost)
 
     def _quote_for(self, details: Details) -> Quote:
         if not details.media:

@@ -1,33 +1,30 @@
 """The commands' arguments. All are checked before the store is opened."""
 
 import argparse
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import reduce
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
-from .._report.arguments import DIMENSIONS, check_query, days_between
+from .._report.arguments import DIMENSIONS, LABEL, check_query, days_between
 from .._values.money import parse_amount, to_units
 from .._values.names import MAX_DEPTH, budget_key, check_name
+from ..stores._contract import Access
+from .changes import cap, credit, forget
+from .reconcile import reconcile
+from .report import report
+from .reprice import reprice
 from .terminal import PROGRAM, complain
 
-_Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
+# A comma parts two names in `--by` only if a name follows it, as a label's own may have commas.
+_BETWEEN_NAMES = re.compile(f",(?={LABEL}|(?:{'|'.join(DIMENSIONS)})(?:,|$))")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """In the result, `budget` is a key or None, and `amount` is in 1e-12."""
-    parser = _Parser(prog=PROGRAM, description="Read what budgets have spent, and change them.")
-    parser.set_defaults(new=False)
-    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for add_command in (
-        _add_report,
-        _add_reconcile,
-        _add_reprice,
-        _add_cap,
-        _add_credit,
-        _add_forget,
-    ):
-        add_command(commands)
+    """In the result, `run` is the command, `budget` is a key or None, and `amount` is in 1e-12."""
+    parser = _parser()
     options = parser.parse_args(argv)
     try:
         _check(options)
@@ -42,21 +39,20 @@ def _check(options: argparse.Namespace) -> None:
     for name in options.budget:
         check_name(name)
     options.budget = reduce(budget_key, options.budget, None)
-    if options.command == "report":
-        options.by = [name for names in options.by for name in names.split(",")]
-        by = options.by or "budget"  # The tree also has a row for each budget.
-        options.query = check_query(by, options.since, options.until, options.depth, options.top)
-    elif options.command == "reprice":
+    if "since" in options:
         options.days = days_between(options.since, options.until)
-    elif options.command == "reconcile":
-        options.tolerance = parse_amount(options.tolerance, "--tolerance")
+    if "by" in options:
+        by = [name for names in options.by for name in _BETWEEN_NAMES.split(names)]
+        # With no --by, the tree also has a row for each budget.
+        options.query = check_query(by or "budget", options.depth, options.top)
+    if "tolerance" in options:
+        options.tolerance = Fraction(parse_amount(options.tolerance, "--tolerance"))
         if options.tolerance > 1:
             raise ValueError("--tolerance is a share, so at most 1. For 5%, give 0.05.")
-    elif options.command == "cap" and options.amount.lower() == "none":
-        options.amount = None
-    elif options.command in ("cap", "credit"):
-        options.amount = to_units(options.amount, "AMOUNT")
-    if options.command == "credit" and options.id is not None:
+    if "amount" in options:
+        is_lifted = options.run is cap and options.amount.lower() == "none"
+        options.amount = None if is_lifted else to_units(options.amount, "AMOUNT")
+    if "id" in options and options.id is not None:
         check_name(options.id, "--id")
 
 
@@ -68,16 +64,31 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
-def _add_report(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "report",
-        usage="STORE [options]",
-        summary="show a store's budgets, or where their money went",
-        details="Show the tree of budgets in a store, each for its current period, or with --by "
-        "where the money went. The store is never created or changed.",
-    )
-    add = command.add_argument
+def _parser() -> _Parser:
+    parser = _Parser(prog=PROGRAM, description="Read what budgets have spent, and change them.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[..., object], access: Access, usage: str) -> Callable[..., object]:
+        """Its function's docstring is its help. Returns what adds an argument to it."""
+        text = inspect.getdoc(run) or ""
+        each = commands.add_parser(
+            run.__name__, usage=f"%(prog)s {usage}", help=text.partition("\n")[0], description=text
+        )
+        each.set_defaults(run=run, access=access)
+        each.add_argument(
+            "store", metavar="STORE", help="a sqlite, redis or postgresql URL, or a SQLite file"
+        )
+        each.add_argument(
+            "--budget",
+            nargs="+",
+            required=run in (cap, credit, forget),
+            default=(),
+            metavar="NAME",
+            help="one budget: its names from the top down, or its path as a report prints it",
+        )
+        return each.add_argument
+
+    add = command(report, "read", "STORE [options]")
     add(
         "--by",
         nargs="+",
@@ -98,17 +109,7 @@ def _add_report(commands: _Commands) -> None:
     )
     add("--all", action="store_true", help="do not shorten a long table")
 
-
-def _add_reconcile(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "reconcile",
-        usage="STORE FILE [FILE ...] [options]",
-        summary="compare the store with a provider's export",
-        details="Compare OpenAI's or Anthropic's usage or cost CSVs with the store, by UTC day and "
-        "model. It exits with 3 if they differ. It never writes, and fetches nothing.",
-    )
-    add = command.add_argument
+    add = command(reconcile, "read", "STORE FILE [FILE ...] [options]")
     add("files", nargs="+", metavar="FILE", help="a CSV file from the provider's console")
     add("--model", action="append", metavar="PATTERN", help="only these models, as in 'gpt-*'")
     add(
@@ -118,81 +119,22 @@ def _add_reconcile(commands: _Commands) -> None:
         help="the share by which a figure may differ, beyond rounding to cents (default: 0.01)",
     )
 
-
-def _add_reprice(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "reprice",
-        usage="STORE --rates FILE [options]",
-        summary="price stored calls again",
-        details="Price stored calls again at a file's rates, beside live workers. Charges, stated "
-        "costs and models that the file does not name are left. It is safe to repeat.",
-    )
-    add = command.add_argument
+    add = command(reprice, "write", "STORE --rates FILE [options]")
     add("--rates", required=True, metavar="FILE", help="a TOML file of rates, as for load_rates")
     add("--since", metavar="YYYY-MM-DD", help="the first day")
     add("--until", metavar="YYYY-MM-DD", help="the last day")
     add("--yes", action="store_true", help="do not ask first")
 
+    new_help = "accept a top budget, or a store, that is not in use yet"
+    add = command(cap, "write", "STORE AMOUNT --budget NAME [NAME ...] [--new]")
+    add("amount", metavar="AMOUNT", help="0 blocks, and 'none' ends the override")
+    add("--new", dest="access", action="store_const", const="create", help=new_help)
 
-def _add_cap(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "cap",
-        usage="STORE AMOUNT --budget NAME [NAME ...] [--new]",
-        summary="override a budget's cap",
-        details="Replace a budget's max_cost in every process, from its next call.",
-    )
-    command.add_argument("amount", metavar="AMOUNT", help="0 blocks, and 'none' ends the override")
-    _add_new(command)
+    add = command(credit, "write", "STORE AMOUNT --budget NAME [NAME ...] [--id ID] [--new]")
+    add("amount", metavar="AMOUNT", help="how much more it may spend")
+    add("--id", help="a ticket's or a payment's id, which counts only once")
+    add("--new", dest="access", action="store_const", const="create", help=new_help)
 
-
-def _add_credit(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "credit",
-        usage="STORE AMOUNT --budget NAME [NAME ...] [--id ID] [--new]",
-        summary="give a budget more money",
-        details="Raise one budget's cap until its period ends, or for good if it has no period.",
-    )
-    command.add_argument("amount", metavar="AMOUNT", help="how much more it may spend")
-    command.add_argument("--id", help="a ticket's or a payment's id, which counts only once")
-    _add_new(command)
-
-
-def _add_new(command: _Parser) -> None:
-    command.add_argument(
-        "--new", action="store_true", help="accept a top budget, or a store, that is not in use yet"
-    )
-
-
-def _add_forget(commands: _Commands) -> None:
-    command = _add_command(
-        commands,
-        "forget",
-        usage="STORE --budget NAME [NAME ...] [--yes]",
-        summary="remove a budget and its descendants",
-        details="Remove a budget and its descendants for good. Its ancestors keep their totals.",
-    )
-    command.add_argument("--yes", action="store_true", help="do not ask first")
-
-
-def _add_command(
-    commands: _Commands, name: str, *, usage: str, summary: str, details: str
-) -> _Parser:
-    """With the two arguments that every command has."""
-    command = commands.add_parser(
-        name, usage=f"%(prog)s {usage}", help=summary, description=details
-    )
-    command.add_argument(
-        "store", metavar="STORE", help="a sqlite, redis or postgresql URL, or a SQLite file's path"
-    )
-    command.add_argument(
-        "--budget",
-        nargs="+",
-        required=name in ("cap", "credit", "forget"),
-        default=(),
-        metavar="NAME",
-        help="one budget: its names from the top down, or its path as a report prints it",
-    )
-    return command
+    add = command(forget, "write", "STORE --budget NAME [NAME ...] [--yes]")
+    add("--yes", action="store_true", help="do not ask first")
+    return parser

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from .._report.table import rounded
-from .nodes import Node
+from .budgets import Budget
 
 
 def daily_bars(days: Sequence[str], costs: Mapping[str, int], cap: int | None) -> str:
@@ -20,19 +20,19 @@ def daily_bars(days: Sequence[str], costs: Mapping[str, int], cap: int | None) -
     return _chart(days, top, cap, "".join(bars))
 
 
-def running_total(days: Sequence[str], costs: Mapping[str, int], today: str, node: Node) -> str:
+def running_total(days: Sequence[str], costs: Mapping[str, int], today: str, budget: Budget) -> str:
     """The total at the end of each day so far, and a dashed line on to the projection."""
     past = [costs.get(day, 0) for day in days if day <= today]
     totals = list(accumulate(past, initial=sum(costs.values()) - sum(past)))
-    projected = node.projected
-    top = _round_up(max(node.cap or 0, projected or 0, *totals))
+    projected = budget.projected
+    top = _round_up(max(budget.cap or 0, projected or 0, *totals))
     points = [f"{index},{_y(total, top)}" for index, total in enumerate(totals)]
     line = " ".join(points)
     shapes = f'<polygon points="0,100 {line} {len(past)},100"/><polyline points="{line}"/>'
     if projected:
         end = f"{len(days)},{_y(projected, top)}"
         shapes += f'<polyline class="projected" points="{points[-1]} {end}"/>'
-    return _chart(days, top, node.cap, shapes)
+    return _chart(days, top, budget.cap, shapes)
 
 
 def _chart(days: Sequence[str], top: int, cap: int | None, shapes: str) -> str:

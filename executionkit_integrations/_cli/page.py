@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
-from html import escape
 from importlib.resources import files
 from string import Template
 
 from .._books.books import Books
 from .._report.arguments import Days, Query
-from .._report.rows import NOT_ITEMIZED, Breakdown, break_down
-from .._report.table import rounded, visible
+from .._report.breakdown import NOT_ITEMIZED, Breakdown
+from .._report.html import escaped
+from .._report.sums import break_down
+from .._report.table import rounded
 from .._values.money import format_share
 from .._values.names import path_of
-from .._values.periods import FIRST_DAY, LAST_DAY, days_of, wall_clock
+from .._values.periods import FIRST_DAY, LAST_DAY, wall_clock
+from .budgets import Budget, calendar_of
 from .charts import daily_bars, running_total
-from .nodes import Node, current_period
-from .tree import BudgetTree
 
 _MOST_SECTIONS = 5
 _DEAREST = 8
@@ -30,47 +30,46 @@ def page_of(body: str) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def overview(books: Books, tree: BudgetTree, query: Query) -> str:
-    """A section for each top budget, or one for them all if they are many."""
-    tops = tree.read(None, None)
+def overview(books: Books, tops: Sequence[Budget], query: Query, days: Days | None) -> str:
+    """A section for each top budget, the dearest first, or one for them all if they are many."""
     if len(tops) > _MOST_SECTIONS:
-        return _section(books, tops, query)
-    sections = [_section(books, [node], query) for node in tops]
+        return _section(books, tops, query, days)
+    in_order = sorted(tops, key=lambda top: (-top.balance.spent, top.key))
+    sections = [_section(books, [top], query, days) for top in in_order]
     return "".join(sections) or "<h1>The store holds no budgets.</h1>"
 
 
-def _section(books: Books, tops: Sequence[Node], query: Query) -> str:
-    periods = [current_period(node.key, node.label) for node in tops]
-    node = tops[0] if len(tops) == 1 else None
-    today = max(period.slot.day for period in periods)
+def _section(books: Books, tops: Sequence[Budget], query: Query, chosen: Days | None) -> str:
+    only = tops[0] if len(tops) == 1 else None
+    today = max(calendar_of(top.label).now().day for top in tops)
     # A day or an hour is too short to chart by day, and many budgets share no period.
-    is_one_period = not query.days and node is not None and node.label.per not in ("day", "hour")
-    days = None if is_one_period else query.days or _recent_days(today)
+    is_one_period = not chosen and only is not None and only.label.per not in ("day", "hour")
+    days = None if is_one_period else chosen or _recent_days(today)
+    spends = [top.spend(books, days) for top in tops]
 
-    def spend_by(name: str, top: int | None = query.top or _DEAREST) -> Breakdown:
-        depth = query.depth if query.depth is not None else 1 if node else 0
-        return break_down(books, periods, Query((name,), days, depth, top))
-
-    daily = spend_by("day", top=None)
-    costs = {day: tally.cost for (day,), tally in daily.rows}
-    axis = _axis(days or Days(*days_of(periods[0].slot, periods[0].per)), costs, today)
-    daily_cap = node.cap if node and node.label.per == "day" else None
+    daily = break_down(spends, Query(("day",), depth=None, top=None))
+    costs = {day: tally.cost for (day,), tally in daily.lines()}
+    axis = _axis(spends[0].days, costs, today)
+    daily_cap = only.cap if only and only.label.per == "day" else None
     charts = [_card("Spend by day", daily_bars(axis, costs, daily_cap))]
-    if node and is_one_period:
-        charts.insert(0, _card("Total so far", running_total(axis, costs, today, node)))
+    if only and is_one_period:
+        charts.insert(0, _card("Total so far", running_total(axis, costs, today, only)))
 
-    title = path_of(node.key) if node else f"{len(tops):,} budgets"
-    figures = _against_the_cap(node) if node and not query.days else []
+    figures = _against_the_cap(only) if only and not chosen else []
     if days:
         figures.append(_figure("Spent in these days", rounded(daily.total.cost), _doubts(daily)))
     else:
         figures.append(_figure("Calls", f"{daily.total.calls:,}", _doubts(daily)))
-    dearest = [
-        _card(f"Dearest {name}s", _ranking(spend_by(name), title if node else None))
-        for name in ("budget", "model", "step")
-    ]
+
+    title = path_of(only.key) if only else f"{len(tops):,} budgets"
+    depth = query.depth if query.depth is not None else 1 if only else 0
+    dearest = []
+    for name in ("budget", "model", "step"):
+        spend = break_down(spends, Query((name,), depth, query.top or _DEAREST))
+        prefix = f"{title}/" if only and name == "budget" else ""
+        dearest.append(_card(f"Dearest {name}s", _ranking(spend, prefix)))
     return (
-        f"<article><h1>{_text(title)}</h1><p>{daily.covers or 'All time'}</p>"
+        f"<article><h1>{escaped(title)}</h1><p>{daily.covers or 'All time'}</p>"
         f'<div class="figures">{"".join(figures)}</div>'
         f'<div class="cards">{"".join(charts)}</div>'
         f'<div class="cards">{"".join(dearest)}</div></article>'
@@ -92,14 +91,14 @@ def _axis(days: Days, costs: dict[str, int], today: str) -> list[str]:
     return [str(first + timedelta(number)) for number in range((last - first).days + 1)]
 
 
-def _against_the_cap(node: Node) -> list[str]:
-    spent, cap, projected = node.balance.spent, node.cap, node.projected
+def _against_the_cap(budget: Budget) -> list[str]:
+    spent, cap, projected = budget.balance.spent, budget.cap, budget.projected
 
     def of_cap(name: str, amount: int) -> str:
         note = f"{format_share(amount / cap)} of the cap" if cap else ""
         return _figure(name, rounded(amount), note, is_over=cap is not None and amount > cap)
 
-    figures = [of_cap(f"Spent {node.period}" if node.label.per else "Spent", spent)]
+    figures = [of_cap(f"Spent {budget.period}" if budget.label.per else "Spent", spent)]
     if cap is not None:
         figures.append(_figure("Cap", rounded(cap), f"{rounded(max(cap - spent, 0))} left"))
     if projected is not None:
@@ -117,7 +116,7 @@ def _doubts(spend: Breakdown) -> str:
 
 
 def _figure(name: str, value: str, note: str, is_over: bool = False) -> str:
-    content = f"<strong>{value}</strong><p>{escape(note)}</p>"
+    content = f"<strong>{value}</strong><p>{escaped(note)}</p>"
     return _card(name, f'<div class="over">{content}</div>' if is_over else content)
 
 
@@ -125,20 +124,15 @@ def _card(heading: str, content: str) -> str:
     return f"<section><h2>{heading}</h2>{content}</section>"
 
 
-def _ranking(spend: Breakdown, parent: str | None) -> str:
-    """A bar for each row. Budgets are named without their parent's path."""
+def _ranking(spend: Breakdown, prefix: str) -> str:
+    """A bar for each row, which is named without the prefix."""
     items = []
-    for (name,), tally in spend.rows:
-        if parent and spend.by == ("budget",):
-            name = name.removeprefix(parent + "/")
+    for (name,), tally in spend.lines():
+        shown = name.removeprefix(prefix) or f"(no {spend.query.by[0]})"
         share = min(max(tally.cost / (spend.total.cost or 1), 0), 1)
         items.append(
-            f"<li><bdi>{_text(name or f'(no {spend.by[0]})')}</bdi><b>{rounded(tally.cost)}</b>"
-            f"<small>{escape(format_share(share))}</small>"
+            f"<li><bdi>{escaped(shown)}</bdi><b>{rounded(tally.cost)}</b>"
+            f"<small>{escaped(format_share(share))}</small>"
             f'<i style="--share:{share:.1%}"></i></li>'
         )
     return f"<ol>{''.join(items)}</ol>" if items else "<p>Nothing was spent.</p>"
-
-
-def _text(name: str) -> str:
-    return escape(visible(name))

@@ -1,46 +1,49 @@
 """The `reconcile` command. It only reads."""
 
 from argparse import Namespace
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import date
 from fractions import Fraction
 
-from .._accounts.comparison import Compared, Comparison, compare
+from .._accounts.comparison import ALL_MODELS, Compared, add_up, compare
 from .._accounts.exports import Export, read_export
 from .._accounts.our_spend import OurSpend, read_spend
 from .._books.books import Books
-from .._report.arguments import Days
-from .._report.table import Column, Figures, Table, Words, amounts, in_use, visible
-from .nodes import calendar_of, label_of
+from .._report.arguments import ALL_DAYS, Days
+from .._report.breakdown import TOKEN_HEADINGS
+from .._report.table import Cells, Figure, Table, amount, decimal_places, visible
+from .budgets import calendar_of, read_budgets
 from .terminal import Progress, show
-from .tree import top_keys
 
 _THEY_DIFFER = 3
-_COUNTS = {
-    "calls": "calls",
-    "input_tokens": "tokens in",
-    "output_tokens": "tokens out",
-    "cache_read_tokens": "cache read",
-}
+_COUNT_HEADINGS = {"calls": "calls", **TOKEN_HEADINGS}
 
 
 def reconcile(books: Books, options: Namespace) -> int:
-    exports = [_read(path) for path in options.files]
-    first, last = min(each.first for each in exports), max(each.last for each in exports)
-    keys = top_keys(books, options.budget)
-    zones = {key: calendar_of(label_of(books, key)).zone for key in keys}
-    tolerance = Fraction(options.tolerance)
-    with Progress("Reading calls") as progress:
-        spend = read_spend(books, zones, first, last, tolerance, progress.counting)
-    comparison = compare(exports, spend, options.model or ["*"], tolerance)
+    """Compare the store with a provider's export.
 
-    rows = comparison.rows
+    It reads OpenAI's or Anthropic's usage or cost CSVs, and compares by UTC day and model. It
+    exits with 3 if they differ. It never writes, and fetches nothing.
+    """
+    with Progress("Reading the exports' rows") as progress:
+        exports = [read_export(path, progress.counting) for path in options.files]
+    first, last = min(each.first for each in exports), max(each.last for each in exports)
+    budgets = [
+        (budget.spend(books, ALL_DAYS), calendar_of(budget.label).zone)
+        for budget in read_budgets(books, options.budget)
+    ]
+    with Progress("Reading calls") as progress:
+        spend = read_spend(budgets, first, last, options.tolerance, progress.counting)
+    rows, chosen = compare(exports, spend, options.model or ["*"], options.tolerance)
+
     differing = [row for row in rows if row.cause]
-    tables = [_by_model(rows, f"{_span([first, last])}, in UTC"), _differences(differing)]
-    for table in [*tables, _left_out(comparison, spend, exports)]:
-        if table.columns[0].cells:
-            show(table)
+    by_model = _by_model(rows, f"{_span([first, last])}, in UTC")
+    for table in (by_model, _differences(differing), _left_out(rows, chosen, spend, exports)):
+        if table.rows:
+            # Ours and theirs are easier to compare with the same number of decimals.
+            places = decimal_places(cell for row in table.rows for cell in row.values())
+            show(table._replace(places=places))
             show("")
     if unknown := [day for day in spend.unknown_days if first <= day <= last]:
         show(f"Days within {_span(unknown)} were not compared, as the journal lacks their calls.")
@@ -48,100 +51,78 @@ def reconcile(books: Books, options: Namespace) -> int:
         raise ValueError(
             "Nothing could be compared. Check the days that you exported, --budget and --model."
         )
-    show(_verdict(rows, len(differing), options))
+    _show_verdict(rows, len(differing), options.tolerance)
     return _THEY_DIFFER if differing else 0
 
 
-def _read(path: str) -> Export:
-    with Progress("Reading an export's rows") as progress:
-        return read_export(path, progress.counting)
-
-
-def _verdict(rows: Sequence[Compared], differing: int, options: Namespace) -> str:
-    margin = f"{float(options.tolerance) * 100:g}%"
+def _show_verdict(rows: Sequence[Compared], differing: int, tolerance: Fraction) -> None:
+    margin = f"{float(tolerance) * 100:g}%"
+    verdict = f"agree to within {margin} in all"
     if differing:
-        lines = [f"They differ by over {margin} in {differing:,} of {len(rows):,} rows."]
-    else:
-        lines = [f"They agree to within {margin} in all {len(rows):,} rows."]
-    lines[0] += " A row is one day of one model."
+        verdict = f"differ by over {margin} in {differing:,} of"
+    show(f"They {verdict} {len(rows):,} rows. A row is one day of one model.")
     if not all("cost" in row.theirs for row in rows):
-        lines.append("A usage export has no money. To check your rates, add the cost export.")
-    if pooled := sorted({name for row in rows if row.is_ungrouped for name in row.our_models}):
-        lines.append(f"Rows that name no model were compared with {visible(', '.join(pooled))}.")
-        lines.append("To choose others, use --model.")
-    return "\n".join(lines)
+        show("A usage export has no money. To check your rates, add the cost export.")
+    if pooled := {name for row in rows if row.name == ALL_MODELS for name in row.our_models}:
+        show(f"Rows that name no model were compared with {visible(', '.join(sorted(pooled)))}.")
+        show("To choose others, use --model.")
 
 
 def _by_model(rows: Sequence[Compared], caption: str) -> Table:
-    days = Counter(row.name for row in rows)
-    totals = {name: Compared(date.min, name, [], Counter(), {}) for name in sorted(days)}
+    days_of = defaultdict(list)
     for row in rows:
-        total = totals[row.name]
-        total.ours["cost"] += row.ours["cost"]
-        for figure, value in row.theirs.items():
-            total.theirs[figure] = total.theirs.get(figure, 0) + value
-            if figure != "cost":
-                total.ours[figure] += row.ours[figure]
-    columns = [
-        Words("model", list(totals)),
-        Figures("days", [str(days[name]) for name in totals]),
-        *_figures(list(totals.values())),
+        days_of[row.name].append(row)
+    lines: list[Cells] = [
+        {"model": name, "days": len(days), **_figures(days)}
+        for name, days in sorted(days_of.items())
     ]
-    has_counts = any(column.heading in _COUNTS.values() for column in columns)
-    return Table(caption, columns, False, ["Counts are theirs less ours."] * has_counts)
+    has_counts = any(line[heading] for line in lines for heading in _COUNT_HEADINGS.values())
+    return Table(lines, caption, ["Counts are theirs less ours."] * has_counts)
 
 
 def _differences(rows: Sequence[Compared]) -> Table:
-    columns = [
-        Words("day", [str(row.day) for row in rows]),
-        Words("model", [row.name for row in rows]),
-        *_figures(rows),
-        Words("likely cause", [row.cause for row in rows]),
+    lines: list[Cells] = [
+        {"day": str(row.day), "model": row.name, **_figures([row]), "likely cause": row.cause}
+        for row in rows
     ]
-    return Table("Differences", columns, False, ())
+    return Table(lines, "Differences")
 
 
-def _figures(rows: Sequence[Compared]) -> list[Column]:
+def _figures(rows: Sequence[Compared]) -> Cells:
     """The costs on both sides, and by how much the counts differ."""
-
-    def surplus(row: Compared, figure: str) -> str:
-        difference = row.theirs.get(figure, row.ours[figure]) - row.ours[figure]
-        return f"{difference:+,}" if difference else ""
-
-    # One call gives both columns the same number of decimals.
-    both = [row.ours["cost"] for row in rows] + [row.theirs.get("cost") for row in rows]
-    costs = amounts("", both).cells
-    counts = [Figures(head, [surplus(row, name) for row in rows]) for name, head in _COUNTS.items()]
-    return [
-        Figures("ours", costs[: len(rows)]),
-        *in_use([Figures("theirs", costs[len(rows) :]), *counts]),
-    ]
+    theirs = [row.theirs["cost"] for row in rows if "cost" in row.theirs]
+    cells: Cells = {
+        "ours": amount(sum(row.ours["cost"] for row in rows)),
+        "theirs": amount(sum(theirs)) if theirs else None,
+    }
+    for count, heading in _COUNT_HEADINGS.items():
+        surplus = sum(row.theirs[count] - row.ours[count] for row in rows if count in row.theirs)
+        cells[heading] = Figure(f"{surplus:+,}") if surplus else None
+    return cells
 
 
-def _left_out(comparison: Comparison, spend: OurSpend, exports: Sequence[Export]) -> Table:
-    compared = {(row.day, name) for row in comparison.rows for name in row.our_models}
-    days: defaultdict[tuple[str, str], list[date]] = defaultdict(list)
+def _left_out(
+    rows: Sequence[Compared], chosen: Collection[str], spend: OurSpend, exports: Sequence[Export]
+) -> Table:
+    compared = {(row.day, name) for row in rows for name in row.our_models}
+    days_of: defaultdict[tuple[str, str], list[date]] = defaultdict(list)
     for day, models in spend.days.items():
         for model in models:
             if (day, model) in compared:
                 continue
-            if not any(each.first <= day <= each.last for each in exports):
+            if not any(each.covers(day) for each in exports):
                 reason = "outside the export's days"
             elif day in spend.unknown_days:
                 reason = "the journal no longer gives their UTC days"
             else:
-                reason = "not in the export" if model in comparison.chosen else "not in --model"
-            days[model, reason].append(day)
-    keys = sorted(days)
-    sums = [sum((spend.days[day][key[0]] for day in days[key]), Counter[str]()) for key in keys]
-    columns: list[Column] = [
-        Words("model", [model for model, _ in keys]),
-        Words("days", [_span(days[key]) for key in keys]),
-        amounts("ours", [each["cost"] for each in sums]),
-        Figures("calls", [f"{each['calls']:,}" for each in sums]),
-        Words("why", [reason for _, reason in keys]),
-    ]
-    return Table("Left out", columns, False, ())
+                reason = "not in the export" if model in chosen else "not in --model"
+            days_of[model, reason].append(day)
+    lines: list[Cells] = []
+    for (model, reason), days in sorted(days_of.items()):
+        sums = add_up(spend.days[day][model] for day in days)
+        figures: Cells = {"ours": amount(sums["cost"]), "calls": sums["calls"]}
+        lines.append({"model": model, "days": _span(days), **figures, "why": reason})
+    return Table(lines, "Left out")
 
 
 def _span(days: Sequence[date]) -> str:

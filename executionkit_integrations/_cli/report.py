@@ -1,55 +1,54 @@
 """The `report` command. It only reads."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from .._books.books import Books
+from .._report.breakdown import MOST_ROWS, Breakdown
 from .._report.export import as_csv, as_json
 from .._report.html import as_html
-from .._report.report import Report, read_rows, tabulate
-from .._report.table import MOST_ROWS, Table
+from .._report.report import read_rows
+from .._report.text import as_text
+from .budgets import Budget, calendar_named, read_budgets
 from .page import overview, page_of
 from .terminal import Progress, complain, show
-from .tree import BudgetTree
-from .tree_output import FIELDS, dicts_of, table_of_tree
-
-_MOST_CHILDREN = 20
+from .tree import Tree
 
 
 def report(books: Books, options: Namespace) -> None:
+    """Show a store's budgets, or where their money went.
+
+    It shows the tree of budgets, each for its current period, or with --by where the money went.
+    The store is never created or changed.
+    """
+    # Only the tree needs more than the top budgets, as the store sums what is below them.
+    is_tree = not options.by and options.format != "html"
     with Progress("Reading the store"):
-        # Only the tree needs more than the top budgets, as the store sums what is below them.
-        is_tree = not options.by and options.format != "html"
-        tree = BudgetTree(books, options.budget, depth=options.query.depth if is_tree else 0)
-        if is_tree:
-            content = _tree(tree, options)
-        elif options.by:
-            content = _breakdown(books, tree, options)
-        else:
-            content = page_of(overview(books, tree, options.query))
-    show(content)
-    for zone in tree.unknown_zones:
-        complain(f"warning: The time zone {zone!r} is not known here, so UTC was used.")
+        budgets = read_budgets(books, options.budget, options.depth if is_tree else 0)
+        text = _text(books, budgets, options)
+    show(text)
+    for zone in sorted({budget.label.timezone for budget in budgets if budget.label.per}):
+        if not calendar_named(zone):
+            complain(f"warning: The time zone {zone!r} is not known here, so UTC was used.")
 
 
-def _breakdown(books: Books, tree: BudgetTree, options: Namespace) -> str | Table:
+def _text(books: Books, budgets: Sequence[Budget], options: Namespace) -> str:
     most_rows = None if options.all or options.format in ("csv", "json") else MOST_ROWS
-    breakdown = read_rows(books, tree.tops(), options.query, most_rows)
-    if options.format == "csv":
-        return Report(breakdown).to_csv()
-    if options.format == "json":
-        return Report(breakdown).to_json()
-    table = tabulate(breakdown, most_rows)
-    return page_of(f"<section>{as_html(table)}</section>") if options.format == "html" else table
-
-
-def _tree(tree: BudgetTree, options: Namespace) -> str | Table:
-    query = options.query
-    is_shortened = options.format == "table" and not (options.all or query.top)
-    nodes = tree.read(query.days, _MOST_CHILDREN if is_shortened else query.top)
-    if options.format == "csv":
-        return as_csv(FIELDS, dicts_of(nodes))
-    if options.format == "json":
-        return as_json(dicts_of(nodes))
-    if not nodes:
+    rows: Breakdown | Tree
+    if options.by:
+        spends = [budget.spend(books, options.days) for budget in budgets]
+        rows = read_rows(spends, options.query, most_rows)
+    elif options.format == "html":
+        return page_of(overview(books, budgets, options.query, options.days))
+    elif options.format == "table" and not budgets:
         return "The store holds no budgets."
-    return table_of_tree(nodes, query.days, offers_all=is_shortened)
+    else:
+        rows = Tree(books, budgets, options.query, options.days)
+
+    if options.format == "csv":
+        return as_csv(rows.fields(), rows.dicts())
+    if options.format == "json":
+        return as_json(rows.dicts())
+    if options.format == "html":
+        return page_of(f"<section>{as_html(rows.table(most_rows))}</section>")
+    return as_text(rows.table(most_rows))

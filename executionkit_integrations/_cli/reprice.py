@@ -7,20 +7,24 @@ from collections.abc import Mapping
 from itertools import islice
 
 from .._accounts.repricing import Repricing
-from .._accounts.stored import StoredCalls, is_only_charges
+from .._accounts.stored import account_for
 from .._books.books import Books
 from .._pricing.rates import Rates
 from .._pricing.rates_file import load_rates
 from .._report.arguments import ALL_DAYS, Days
-from .._report.table import Figures, Table, Words, amounts, in_use
+from .._report.table import Cells, Table, amount
+from .budgets import read_budgets
 from .terminal import Progress, complain, confirm, show
-from .tree import top_keys
 
 _REVISIONS_AT_ONCE = 100
-_UNREACHED = "the journal no longer reaches them"
 
 
 def reprice(books: Books, options: Namespace) -> None:
+    """Price stored calls again.
+
+    It uses a file's rates, and runs beside live workers. Charges, stated costs and models that
+    the file does not name are left. It is safe to repeat.
+    """
     with warnings.catch_warnings(record=True, action="always") as caught:
         rates = load_rates(options.rates)
     for warning in caught:
@@ -39,41 +43,36 @@ def reprice(books: Books, options: Namespace) -> None:
 def _pass(books: Books, rates: Mapping[str, Rates], options: Namespace, *, writes: bool) -> int:
     """Returns how many calls' prices change. Only a command's first pass shows its table."""
     days = options.days or ALL_DAYS
-    calls = StoredCalls(books, top_keys(books, options.budget), days)
     repricing = Repricing(rates)
     with Progress("Repricing calls" if writes else "Reading calls") as progress:
-        revisions = repricing.revisions(progress.counting(calls))
-        while batch := list(islice(revisions, _REVISIONS_AT_ONCE)):
-            if writes:
-                books.rewrite(batch)
+        for budget in read_budgets(books, options.budget):
+            spend = budget.spend(books, days)
+            revisions = repricing.revisions(account_for(spend, progress.counting(spend.calls())))
+            while batch := list(islice(revisions, _REVISIONS_AT_ONCE)):
+                if writes:
+                    books.rewrite(batch)
     if options.yes or not writes:
-        show(_table(repricing, calls, days))
+        show(_table(repricing, days))
         for warning in sorted(repricing.warnings):
             complain(f"warning: {warning}")
     return repricing.changed
 
 
-def _table(repricing: Repricing, calls: StoredCalls, days: Days) -> Table:
-    sums, lost_days = repricing.sums, set()
-    for (_, day, model), tally in calls.unreached.items():
-        reason = "charges" if is_only_charges(model, tally) else _UNREACHED
-        sums[model, reason].update(calls=tally.calls, before=tally.cost, after=tally.cost)
-        if reason == _UNREACHED:
-            lost_days.add(day)
-    keys = sorted(sums, key=lambda key: (bool(key[1]), -sums[key]["before"], key))
-    rows = [*(sums[key] for key in keys), sum(sums.values(), Counter[str]())]
-    columns = [
-        Words("model", [*(model or "(none)" for model, _ in keys), "total"]),
-        Figures("calls", [f"{row['calls']:,}" for row in rows]),
-        amounts("before", [row["before"] for row in rows]),
-        amounts("after", [row["after"] for row in rows]),
-        *in_use([Words("left as they are", [*(reason for _, reason in keys), ""])]),
-    ]
+def _table(repricing: Repricing, days: Days) -> Table:
+    sums = repricing.sums
+    in_order = sorted(sums, key=lambda key: (bool(key[1]), -sums[key]["before"], key))
+    rows = [_cells(model or "(none)", sums[model, reason], reason) for model, reason in in_order]
+    rows.append(_cells("total", sum(sums.values(), Counter()), ""))
     notes = []
-    if lost_days:
-        lost = Days(min(lost_days), max(lost_days)).in_words()
+    if repricing.lost_days:
+        lost = Days(min(repricing.lost_days), max(repricing.lost_days)).in_words()
         notes.append(f"The journal no longer has all the calls of {lost}.")
-    return Table(days.in_words(), columns, True, notes)
+    return Table(rows, days.in_words(), notes, has_total=True)
+
+
+def _cells(model: str, sums: Counter[str], reason: str) -> Cells:
+    costs = {"before": amount(sums["before"]), "after": amount(sums["after"])}
+    return {"model": model, "calls": sums["calls"], **costs, "left as they are": reason}
 
 
 def _calls(count: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Self, TypeVar
 
 from .._report.table import Table, visible
-from .._report.text import as_text
+from .._report.text import as_text, writable
 
 PROGRAM = "executionkit-cost"
 
@@ -24,7 +24,7 @@ class Progress:
     """
 
     def __init__(self, task: str) -> None:
-        self._task = visible(task)[:40]  # A line that wraps could not be drawn over.
+        self._task = task
         self._count = 0
         self._done = threading.Event()
         self._drawer = threading.Thread(target=self._draw, daemon=True)
@@ -53,11 +53,9 @@ class Progress:
 
 
 def show(content: str | Table) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = content if isinstance(content, str) else as_text(content, encoding)
+    text = content if isinstance(content, str) else as_text(content)
     try:
-        print(text.removesuffix("\n").encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        print(writable(text.removesuffix("\n")), flush=True)
     except OSError as error:
         # Python flushes once more at exit, which would print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,12 +1,10 @@
 """What a report is asked for, checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date, datetime
 from typing import NamedTuple
 
-from .._values.periods import FIRST_DAY, LAST_DAY, Per, Slot
-from ..stores._types import Account
+from .._values.periods import FIRST_DAY, LAST_DAY
 
 DIMENSIONS = ("model", "step", "budget", "day", "month")
 BY_CALL = ("call",)
@@ -29,37 +27,14 @@ class Days(NamedTuple):
 ALL_DAYS = Days(FIRST_DAY, LAST_DAY)
 
 
-class CurrentPeriod(NamedTuple):
-    """The period that one budget is in now."""
-
-    budget: str  # Its key.
-    slot: Slot
-    per: Per | None
-
-    @property
-    def account(self) -> Account:
-        return self.budget, self.slot.period(self.per)
-
-
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(NamedTuple):
     by: tuple[str, ...]
-    days: Days | None  # None is each budget's current period.
     depth: int | None  # The levels of descendants that get rows. None is all of them.
     top: int | None  # How many of the dearest rows to keep. None is all of them.
 
-    @property
-    def needs_journal(self) -> bool:
-        return any(name not in DIMENSIONS for name in self.by)
 
-
-def check_query(by: object, since: object, until: object, depth: object, top: object) -> Query:
-    query = Query(
-        by=_check_by(by),
-        days=days_between(since, until),
-        depth=_check_count(depth, "depth", least=0),
-        top=_check_count(top, "top", least=1),
-    )
+def check_query(by: object, depth: object, top: object) -> Query:
+    query = Query(_check_by(by), _check_count(depth, "depth", 0), _check_count(top, "top", 1))
     if query.depth is not None and "budget" not in query.by:
         raise ValueError("depth counts levels of budgets, so by must include 'budget'.")
     return query
@@ -83,6 +58,7 @@ def _is_dimension(name: object) -> bool:
 
 
 def days_between(since: object, until: object) -> Days | None:
+    """None if no days were chosen."""
     if since is None and until is None:
         return None
     first = FIRST_DAY if since is None else _check_day(since, "since")
@@ -106,7 +82,7 @@ def _check_day(value: object, argument: str) -> str:
         ) from None
 
 
-def _check_count(value: object, argument: str, *, least: int) -> int | None:
+def _check_count(value: object, argument: str, least: int) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int):

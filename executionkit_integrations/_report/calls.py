@@ -3,42 +3,21 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
-from .._books.books import Books
 from .._values.money import format_share
 from .._values.names import path_of
-from .._values.usage import Tally, sum_of
-from .arguments import CurrentPeriod, Query
+from .._values.usage import Tally
+from .arguments import Query
+from .breakdown import MOST_ROWS, Breakdown, Line, covered_time
 from .export import figures_of
-from .rows import (
-    NOT_ITEMIZED,
-    Breakdown,
-    Names,
-    covered_time,
-    entries_of,
-    rest_name,
-    total_of,
-    unitemized,
-)
-from .table import (
-    Bars,
-    Column,
-    Figures,
-    Table,
-    Words,
-    amounts,
-    in_use,
-    lines_of,
-    notes_of,
-    shares,
-    tokens,
-)
+from .spend import Spend, StoredCall
+from .table import Bar, Cells, Figure, Table, amount
 
 
 class _Call(NamedTuple):
-    """A row's names. A row that stands for many calls has only the first."""
+    """A row's names. A row that sums others has only the first."""
 
     call: str
     time: str = ""
@@ -46,96 +25,89 @@ class _Call(NamedTuple):
     step: str = ""
     model: str = ""
     after: tuple[str, ...] = ()
+    place: int = 0  # Its number in the run. Only the table shows it.
 
 
-CALL_FIELDS = (*_Call._fields, *Tally._fields, "cached_share")
+_EXPORTED = _Call._fields[:-1]
 
 
-def list_calls(
-    books: Books, budgets: Sequence[CurrentPeriod], query: Query, most_rows: int | None = None
-) -> Breakdown:
+def list_calls(spends: Sequence[Spend], query: Query, most_rows: int | None) -> Breakdown:
     """Only the rows that `query.top`, or else `most_rows`, keeps are held in memory."""
-    itemized = not_itemized = Tally()
+    count, total, not_itemized = 0, Tally(), Tally()
 
-    def rows_of(period: CurrentPeriod) -> Iterator[tuple[Names, Tally]]:
-        nonlocal itemized, not_itemized
-        before, listed = total_of(books, period, query), Tally()
-        for entry, charge, details in entries_of(books, period, query):
-            tally = entry.tallies[period.budget]
-            listed = listed.plus(tally)
-            time = datetime.fromtimestamp(details.time, UTC).isoformat(timespec="microseconds")
-            budget = path_of(details.budget) if details.budget else ""
-            yield (details.id, time, budget, charge.step, charge.model, *details.after), tally
-        itemized = itemized.plus(listed)
-        not_itemized = not_itemized.plus(unitemized(books, period, query, before, listed))
+    def counted(spend: Spend) -> Iterator[StoredCall]:
+        nonlocal count, total, not_itemized
+        before, listed = spend.total(), Tally()
+        for call in spend.calls():
+            count += 1
+            listed = listed.plus(call.tally)
+            yield call
+        missing = spend.not_itemized(before, listed)
+        total, not_itemized = total.plus(listed).plus(missing), not_itemized.plus(missing)
 
-    calls = heapq.merge(*map(rows_of, budgets), key=lambda row: row[0][1])
-    places = []
+    calls = enumerate(heapq.merge(*map(counted, spends), key=lambda call: call.details.time), 1)
     if query.top:
-        dearest = dict(heapq.nlargest(query.top, enumerate(calls, 1), lambda each: each[1][1].cost))
-        places = sorted(dearest)
-        rows = [dearest[place] for place in places]
+        dearest = heapq.nlargest(query.top, calls, key=lambda each: each[1].tally.cost)
+        kept = [_line(place, call) for place, call in sorted(dearest)]
     else:
-        rows = list(islice(calls, most_rows))
+        kept = [_line(place, call) for place, call in islice(calls, most_rows)]
         for _ in calls:  # The others still count in the total.
             pass
-    rest = itemized.minus(sum_of(tally for _, tally in rows))
-    if rest.calls:
-        rows.append(((rest_name(rest.calls),), rest))
-    if any(not_itemized):
-        rows.append(((NOT_ITEMIZED,), not_itemized))
-    total = itemized.plus(not_itemized)
-    covers = covered_time(budgets, query.days)
-    return Breakdown(query.by, rows, total, covers, bool(rest.calls), places)
+    return _Calls(query, covered_time(spends), kept, count, not_itemized, total)
 
 
-def dicts_of_calls(breakdown: Breakdown) -> list[dict[str, Any]]:
-    return [
-        _call_of(names)._asdict() | figures_of(tally) | {"cached_share": _cached_share(tally)}
-        for names, tally in breakdown.rows
-    ]
+def _line(place: int, call: StoredCall) -> Line:
+    _, charge, details, tally = call
+    time = datetime.fromtimestamp(details.time, UTC).isoformat(timespec="microseconds")
+    budget = path_of(details.budget) if details.budget else ""
+    return (details.id, time, budget, charge.step, charge.model, tuple(details.after), place), tally
 
 
-def table_of_calls(breakdown: Breakdown, most_rows: int | None) -> Table:
-    """The bars show how the context grew, and which part of it the cache served."""
-    lines = lines_of(breakdown, most_rows)
-    calls = [_call_of(names) for names, _ in lines]
-    tallies = [tally for _, tally in lines]
-    sizes = [t.input_tokens if c.time else 0 for c, t in zip(calls, tallies, strict=True)]
-    largest, total = max(sizes), breakdown.total
-    cached = [_cached_share(tally) for tally in tallies]
-    cached_cells = [format_share(_cached_share(t)) if t.input_tokens else "" for t in tallies]
-    days = {call.time[:10] for call in calls if call.time}
-    caption = breakdown.covers or (min(days) if len(days) == 1 else "")
-    shows_days = days != {caption}
-    times = [call.time[0 if shows_days else 11 : 19].replace("T", " ") for call in calls]
-    budgets = [call.budget for call in calls]
-    has_cache = total.cache_read_tokens > 0
-    percentages, _ = shares("share", [(t.cost, total.cost or None) for t in tallies[:-1]])
-    places = iter(breakdown.places) if breakdown.places else count(1)
-    columns: list[Column] = [
-        Words("call", [str(next(places)) if call.time else call.call for call in calls]),
-        Words("time (UTC)", times),
-        Words("budget", budgets if len(set(budgets) - {""}) > 1 else []),
-        Words("step", [call.step for call in calls]),
-        Words("model", [call.model for call in calls]),
-        tokens("input_tokens", tallies),
-        Bars("", [size / largest if size else None for size in sizes], cached),
-        Figures("cached", cached_cells if has_cache else []),
-        tokens("output_tokens", tallies),
-        tokens("embedding_tokens", tallies),
-        tokens("unpriced_tokens", tallies),
-        amounts("cost", [tally.cost for tally in tallies]),
-        Figures("share", [*percentages.cells, ""]),
-        amounts("estimated", [tally.estimated or None for tally in tallies]),
-        Words("after", [", ".join(dict.fromkeys(call.after)) for call in calls]),
-    ]
-    notes = ["The paler part of a bar was read from the cache."] * has_cache + notes_of(breakdown)
-    return Table(caption, in_use(columns), True, notes)
+class _Calls(Breakdown):
+    def fields(self) -> Sequence[str]:
+        return (*_EXPORTED, *Tally._fields, "cached_share")
 
+    def dicts(self) -> list[dict[str, Any]]:
+        return [
+            dict(zip(_EXPORTED, _Call(*names), strict=False))
+            | figures_of(tally)
+            | {"cached_share": _cached_share(tally)}
+            for names, tally in self.lines()
+        ]
 
-def _call_of(names: Names) -> _Call:
-    return _Call._make([*names[:5], names[5:]]) if len(names) > 1 else _Call(names[0])
+    def table(self, most_rows: int | None = MOST_ROWS) -> Table:
+        """The bars show how the context grew, and which part of it the cache served."""
+        lines = [(_Call(*names), tally) for names, tally in self.lines(most_rows)]
+        largest = max((tally.input_tokens for call, tally in lines if call.time), default=0)
+        days = {call.time[:10] for call, _ in lines if call.time}
+        caption = self.covers or (min(days) if len(days) == 1 else "")
+        shows_budgets = len({call.budget for call, _ in lines if call.budget}) > 1
+        has_cache = self.total.cache_read_tokens > 0
+
+        def cells(call: _Call, tally: Tally, whole: int) -> Cells:
+            size, cached = tally.input_tokens, _cached_share(tally)
+            return {
+                "call": str(call.place or call.call),
+                "time (UTC)": call.time[11 if days == {caption} else 0 : 19].replace("T", " "),
+                "budget": call.budget if shows_budgets else None,
+                "step": call.step,
+                "model": call.model,
+                "tokens in": size or None,
+                "": Bar(size / largest, cached) if size and call.time else None,
+                "cached": Figure(format_share(cached)) if size and has_cache else None,
+                "tokens out": tally.output_tokens or None,
+                "embedding": tally.embedding_tokens or None,
+                "unpriced": tally.unpriced_tokens or None,
+                "cost": amount(tally.cost),
+                "share": Figure(format_share(tally.cost / whole)) if whole else None,
+                "estimated": amount(tally.estimated or None),
+                "after": ", ".join(dict.fromkeys(call.after)),
+            }
+
+        rows = [cells(call, tally, self.total.cost) for call, tally in lines]
+        rows.append(cells(_Call("total"), self.total, 0))
+        notes = ["The paler part of a bar was read from the cache."] * has_cache + self.notes()
+        return Table(rows, caption, notes, has_total=True)
 
 
 def _cached_share(tally: Tally) -> float:

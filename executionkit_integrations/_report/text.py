@@ -1,86 +1,67 @@
-"""A table as aligned text."""
+"""A table as aligned text, which holds only what standard output can encode."""
 
+import sys
 import unicodedata
-from collections.abc import Iterable
 
-from .table import Bars, Column, Table, Words, visible
+from .table import Bar, Column, Table, visible
 
 _BAR_WIDTH = 16
-_WIDEST_NAME = 64
+_LONGEST_NAME = 64
 _GAP = "  "
 _LEFT_TO_RIGHT_MARK = "\u200e"
 
 # A bar's pale, full and empty cells, and a rule. Old code pages lack the first set.
-_DRAWING, _ASCII_DRAWING = ("▒", "█", "░", "─"), ("=", "#", ".", "-")
+_DRAWING, _ASCII_DRAWING = "▒█░─", "=#.-"
 
 
-def as_text(table: Table, encoding: str) -> str:
-    """The result holds only what the encoding can write."""
-    can_draw = all(char.encode(encoding, "ignore") for char in _DRAWING)
-    *ink, dash = _DRAWING if can_draw else _ASCII_DRAWING
-    columns = [_draw(column, ink, encoding) for column in table.columns]
-    columns = [cells for cells in columns if cells[0]]  # A column of no bars has no width.
+def as_text(table: Table) -> str:
+    *shades, dash = list(_DRAWING if writable(_DRAWING) == _DRAWING else _ASCII_DRAWING)
+    columns = [_padded(column, shades) for column in table.columns()]
     heading, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
-    rule = dash * len(_GAP.join(cells[0] for cells in columns))
+    rule = dash * _width(_GAP.join(cells[0] for cells in columns))
     if table.has_total and len(lines) > 1:
         lines.insert(-1, rule)
-    notes = [_writable(visible(note), encoding) for note in table.notes]
-    return "\n".join(filter(None, [table.caption, heading, rule, *lines, *notes]))
+    return "\n".join(filter(None, [table.caption, heading, rule, *lines, *table.notes]))
 
 
-def _draw(column: Column, ink: list[str], encoding: str) -> list[str]:
-    """The heading and the cells, padded to one width."""
-    if isinstance(column, Bars):
-        cells = ["", *(_bar(column, index, ink) for index in range(len(column.cells)))]
-    elif isinstance(column, Words):
-        cells = [_name(text, encoding) for text in (column.heading, *column.cells)]
-    else:
-        cells = [column.heading, *column.cells]
-    widths = [_width(cell) for cell in cells]
-    widest = max(widths)
-    if isinstance(column, Words):
-        return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
-    return [cell.rjust(widest) for cell in cells]
+def writable(text: str, errors: str = "backslashreplace") -> str:
+    """`print` fails on what its stream cannot encode, so that is spelled out."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, errors).decode(encoding)
 
 
-def _bar(bars: Bars, index: int, ink: list[str]) -> str:
-    pale, full, empty = ink
-    share = bars.cells[index]
-    if share is None:
-        return ""
-    filled = round(share * _BAR_WIDTH)
-    if 0 < share < 1:
+def _padded(column: Column, shades: list[str]) -> list[str]:
+    """The heading and the cells, all of one width."""
+    cells = [_bar(cell, *shades) if isinstance(cell, Bar) else cell for cell in column.cells]
+    cells.insert(0, column.heading)
+    if not column.is_words:
+        widest = max(map(len, cells))
+        return [cell.rjust(widest) for cell in cells]
+    names = [_name(cell) for cell in cells]
+    widest = max(map(_width, names))
+    return [name + " " * (widest - _width(name)) for name in names]
+
+
+def _bar(bar: Bar, pale: str, full: str, empty: str) -> str:
+    filled = round(bar.length * _BAR_WIDTH)
+    if 0 < bar.length < 1:
         filled = min(max(filled, 1), _BAR_WIDTH - 1)
-    if not bars.pale:
-        return full * filled + empty * (_BAR_WIDTH - filled)
+    if bar.pale is None:
+        return (full * filled).ljust(_BAR_WIDTH, empty)
     # Beside two shades, a third for the empty part would be hard to tell apart.
-    return (pale * round(filled * bars.pale[index])).ljust(filled, full).ljust(_BAR_WIDTH)
+    return (pale * round(filled * bar.pale)).ljust(filled, full).ljust(_BAR_WIDTH)
 
 
-def _name(text: str, encoding: str) -> str:
-    text = _writable(visible(text), encoding)
-    if _width(text) > _WIDEST_NAME:
+def _name(text: str) -> str:
+    text = writable(visible(text))
+    if len(text) > _LONGEST_NAME:
         # Long names tend to differ at their ends, so the middle is cut out.
-        half = (_WIDEST_NAME - 3) // 2
-        text = f"{_take(text, half)}...{_take(reversed(text), half)[::-1]}"
-    if not text.isascii() and any(unicodedata.bidirectional(c) in ("R", "AL") for c in text):
+        half = (_LONGEST_NAME - 3) // 2
+        text = f"{text[:half]}...{text[-half:]}"
+    if any(unicodedata.bidirectional(char) in ("R", "AL") for char in text):
         # Without this mark, a terminal may reverse the figures that follow a right-to-left name.
-        text += _LEFT_TO_RIGHT_MARK.encode(encoding, "ignore").decode(encoding)
+        text += writable(_LEFT_TO_RIGHT_MARK, "ignore")
     return text
-
-
-def _take(chars: Iterable[str], room: int) -> str:
-    taken = []
-    for char in chars:
-        room -= _width(char)
-        if room < 0:
-            break
-        taken.append(char)
-    return "".join(taken)
-
-
-def _writable(text: str, encoding: str) -> str:
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _width(text: str) -> int:

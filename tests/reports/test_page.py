@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from executionkit_integrations import CostTracker
-from executionkit_integrations._cli.tree import BudgetTree
+from executionkit_integrations._books.books import Books
 from tests.reports.command_line import main
 
 
@@ -106,13 +106,14 @@ def test_names_stay_text_on_the_page(sqlite_url, page, options, times):
 def test_a_long_command_shows_progress_on_a_terminal_and_wipes_it(sqlite_url, monkeypatch):
     CostTracker(store=sqlite_url).charge(1)
     screen, terminal = pty.openpty()
-    drawn, read = [], BudgetTree.read
+    drawn, read = [], Books.read
 
     def read_once_progress_shows(*arguments):
-        drawn.append(os.read(screen, 100))
+        if not drawn:
+            drawn.append(os.read(screen, 100))
         return read(*arguments)
 
-    monkeypatch.setattr(BudgetTree, "read", read_once_progress_shows)
+    monkeypatch.setattr(Books, "read", read_once_progress_shows)
     with open(terminal, "w") as stream, open(screen, "rb"):
         monkeypatch.setattr(sys, "stderr", stream)
         assert main(["report", sqlite_url]) == 0
