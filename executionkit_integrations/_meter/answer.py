@@ -6,7 +6,7 @@ no longer both fit, the answer is asked for, and is paid from what was kept.
 
 import bisect
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 
 from .._tracker.check import Payer
 from .._tracker.route import routes_of
+from .._tracker.waits import Work, run_async, run_sync
 from .._values.errors import BudgetError, BudgetExceededError, StoreUnavailableError
 from ..stores._types import Account
 from .call import Call, Outcome
@@ -119,7 +120,7 @@ class Answer:
         self.stopped_by = refusal
         try:
             self.keep_if_none(_least_answer(question), question.scope, is_first=True)
-            for last in self._last_requests(question, _room_in(question.scope)):
+            for last in self._last_requests(question, run_sync(_room_in(question.scope))):
                 with suppress(BudgetExceededError), last.surviving_a_cut():
                     return last.call(partial(question.send, last.shortening))
                 if last.cut_call:
@@ -132,7 +133,7 @@ class Answer:
         self.stopped_by = refusal
         try:
             await self.akeep_if_none(_least_answer(question), question.scope, is_first=True)
-            for last in self._last_requests(question, await _aroom_in(question.scope)):
+            for last in self._last_requests(question, await run_async(_room_in(question.scope))):
                 with suppress(BudgetExceededError), last.surviving_a_cut():
                     return await last.acall(partial(question.send, last.shortening))
                 if last.cut_call:
@@ -369,12 +370,12 @@ def _sizes(includes_older: bool) -> list[Shortening]:
     return [Shortening(int(2 ** (power / 4)) - 1, includes_older) for power in range(121)]
 
 
-def _room_in(scope: Scope) -> dict[Payer, int]:
+def _room_in(scope: Scope) -> Work[dict[Payer, int]]:
     """What is neither spent nor reserved under the tightest cap, at each payer's rates."""
     room: dict[Payer, int] = {}
     for route in routes_of(scope.meters):
         try:
-            checks = route.read()
+            checks = yield from route.read()
         except StoreUnavailableError:
             if not route.may_go_unchecked:
                 raise
@@ -385,8 +386,3 @@ def _room_in(scope: Scope) -> dict[Payer, int]:
                     max(check.room, 0), room.get(check.priced_by, check.cap)
                 )
     return room
-
-
-def _aroom_in(scope: Scope) -> Awaitable[dict[Payer, int]]:
-    client = routes_of(scope.meters)[-1].client
-    return client.run(partial(_room_in, scope), lambda: None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from .._books.records import call_record
 from .._pricing.quote import Quote
-from .._tracker.check import Check, Payer
+from .._tracker.check import Payer
 from .._tracker.client import new_id
 from .._tracker.notices import Notices
 from .._tracker.route import Route
@@ -40,7 +40,7 @@ class Expense:
         self._media = (media.kind, media.outputs, *media.most_usage[:2]) if media else ()
         self._run_id = request.run_id
         self._quotes = quotes
-        self._routes = routes
+        self.routes = routes
         self._began_at = began_at
         self._id = new_id()
         self._booked: Mapping[Payer, Tally] = {}
@@ -49,19 +49,18 @@ class Expense:
         self._rate_keys: dict[Payer, str | None] = {}
         self._warnings: list[tuple[Payer, str]] = []
 
-    def book(self, reply: Reply, notices: Notices) -> list[Check]:
-        """Make the books show what this reply cost. Returns the caps that are now reached.
+    def book(self, reply: Reply, notices: Notices) -> None:
+        """Make the books show what this reply cost. This does not wait for the store.
 
         The first booking takes the place of the routes' holds, and a later one corrects it. Only
         an estimate can be corrected. A booking that was interrupted can be repeated.
         """
         self.model = self.model or storable(reply.model or self._asked)
         tallies = {payer: self._price(payer, reply) for payer in self._quotes}
-        entries = {route: self._entry_in(route, tallies, reply) for route in self._routes}
-        reached = []
+        entries = {route: self._entry_in(route, tallies, reply) for route in self.routes}
         for route, entry in entries.items():
             try:
-                reached += route.settle(entry, notices, self._entries.get(route))
+                route.settle(entry, notices, self._entries.get(route))
             except StoreUnavailableError as error:
                 if not route.may_go_unchecked:
                     raise
@@ -71,13 +70,12 @@ class Expense:
         for route, entry in entries.items():
             if route.hold and route.hold.id == entry.id:
                 route.hold = None
-        return reached
 
     def announce(self, notices: Notices) -> None:
         """Add a record of what was booked since the last one to the notices, with its warnings."""
         if self._announced:
             self._id = new_id()  # This record is of the difference, and so of another cost.
-        for route in self._routes:
+        for route in self.routes:
             route.tell_subscribers(self._unannounced, notices)
         self._announced = self._booked
         notices.warnings += self._warnings
@@ -134,6 +132,6 @@ class Expense:
     def _price(self, payer: Payer, reply: Reply) -> Tally:
         cost = self._quotes[payer].cost(reply)
         self._rate_keys[payer] = cost.rate_key
-        if cost.warnings and any(payer in route.payer_of.values() for route in self._routes):
+        if cost.warnings and any(payer in route.payer_of.values() for route in self.routes):
             self._warnings += [(payer, warning) for warning in cost.warnings]
         return cost.tally

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 
 from .._tracker.notices import Notices
+from .._tracker.route import landed
+from .._tracker.waits import run_sync
 from .._values.usage import Reply
 from .expense import Expense
 
@@ -25,5 +27,5 @@ def correct(reply: Reply) -> None:
         notices = Notices(uses_shared_store=True)
         expense.book(reply, notices)
         expense.announce(notices)
-        notices.tell()
+        run_sync(notices.tell_after(landed(expense.routes)))
         notices.warn()

@@ -12,6 +12,7 @@ from .._tracker.check import Check, Payer, Stop, cap_reached
 from .._tracker.notices import Notices
 from .._tracker.route import routes_of
 from .._tracker.tracker import CostTracker
+from .._tracker.waits import Wait, Work, run_async, run_sync
 from .._values.errors import BudgetError, StoreUnavailableError
 
 Watch = Literal["calls", "all", "off"]
@@ -80,35 +81,30 @@ class Meter(Payer):
 
     def check(self, what: str) -> None:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
+        run_sync(self._check(what))
+
+    async def acheck(self, what: str) -> None:
+        await run_async(self._check(what))
+
+    def _check(self, what: str) -> Work[None]:
         try:
-            error = self._refusal_of(what)
+            error = yield from self._refusal_of(what)
         except StoreUnavailableError as failure:
             error = failure
         if error:
-            self._notices_of(error).tell()
+            notices = self._notices_of(error)
+            yield Wait(notices.tell, notices.atell)
             if not self.is_observer:
                 raise error
 
-    async def acheck(self, what: str) -> None:
-        error: BudgetError | None = None
-        try:
-            error = await self.budget.top.client.run(lambda: self._refusal_of(what), lambda: None)
-        except StoreUnavailableError as failure:
-            if not (self.uses_shared_store and self.budget.tree.allows_when_down):
-                error = failure
-        if error:
-            await self._notices_of(error).atell()
-            if not self.is_observer:
-                raise error
-
-    def _refusal_of(self, what: str) -> BudgetError | None:
+    def _refusal_of(self, what: str) -> Work[BudgetError | None]:
         checks: list[Check] = []
         for route in routes_of([self]):
             if not route.may_go_unchecked:
-                checks += route.read()
+                checks += yield from route.read()
             elif not route.client.is_down(route.root):
                 with suppress(StoreUnavailableError):
-                    checks += route.read()
+                    checks += yield from route.read()
         reached = [check for check in checks if check.is_reached]
         outcome = "went on, under stop='never'" if self.is_observer else "was not run"
         return cap_reached(reached, f"{what} {outcome}.") if reached else None

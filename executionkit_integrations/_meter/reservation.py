@@ -105,8 +105,7 @@ class Reservation:
             for key, payer in route.payer_of.items():
                 self.paying.add(payer)
                 self.budget_ids.add((route.client.identity, key))
-        self.slowest_client = self.routes[-1].client if self.routes else meters[-1].budget.client
-        self.uses_shared_store = self.slowest_client.is_shared
+        self.uses_shared_store = any(route.client.is_shared for route in self.routes)
 
     def _can_price(self, meter: Meter) -> bool:
         return not (meter.is_observer and self.price.missing_price(meter))

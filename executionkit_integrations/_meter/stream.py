@@ -7,6 +7,7 @@ from .._providers.estimate import Content
 from .._providers.tokens import Tokenizer
 from .._tracker.check import Check
 from .._tracker.route import Route
+from .._tracker.waits import run_sync
 from .._values.usage import Tally
 from .price import CallPrice
 
@@ -78,7 +79,7 @@ def _cutting_checks(price: CallPrice, route: Route) -> list[Check]:
     if not route.hold:
         return []
     # A round trip has no place between two tokens, so a shared store's balances are the start's.
-    checks = route.checks if route.client.is_shared else route.read()
+    checks = route.checks if route.client.is_shared else run_sync(route.read())
     return [
         check
         for check in checks

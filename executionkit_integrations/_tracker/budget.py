@@ -10,6 +10,7 @@ from .._values.periods import Calendar, Per, Slot
 from .._values.records import Status
 from ..stores._types import Account, Balance, Label
 from .client import StoreClient
+from .waits import Work, run_sync
 
 BudgetId = tuple[str, str]  # A store's identity and a budget's key. It keeps neither alive.
 
@@ -93,7 +94,7 @@ class Budget:
         self.label: Label | None = None
         # A tracker that was never given a cap may be a script's, beside workers that have one.
         self.may_replace_label = False
-        self.listeners: Any = None  # Kept alive here, as the client refers to them weakly.
+        self.listeners: Any = None  # Kept alive here, as all else refers to them weakly.
 
     def upwards(self) -> tuple["Budget", ...]:
         """This budget, then its ancestors."""
@@ -129,14 +130,16 @@ class Budget:
         return f"Budget {self.name!r}" + (f" (in {'/'.join(above)!r})" if above else "")
 
     def balance(self) -> Balance:
-        return self.client.read(self.root, [self.account(self.tree.calendar.now())])[0]
+        return run_sync(self.client.read(self.root, [self.account(self.tree.calendar.now())]))[0]
 
-    def status(self) -> Status:
+    def status(self) -> Work[Status]:
         slot = self.tree.calendar.now()
         balances: dict[Budget, Balance] = {}
         for client in dict.fromkeys(budget.client for budget in self.upwards()):
             group = [budget for budget in self.upwards() if budget.client is client]
-            found = client.read(group[0].root, [budget.account(slot) for budget in group])
+            found = yield from client.read(
+                group[0].root, [budget.account(slot) for budget in group]
+            )
             balances.update(zip(group, found, strict=True))
         caps = {budget: each.cap_in_force(budget.max_cost) for budget, each in balances.items()}
         left = [

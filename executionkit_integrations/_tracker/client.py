@@ -1,25 +1,25 @@
-"""One store as this process uses it: its open calls, its waiters and its listeners."""
+"""One store as this process uses it, and the calls that are open in it."""
 
 import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 from weakref import WeakValueDictionary, ref
 
 from .._books.books import Books
 from .._values.errors import StoreUnavailableError
 from ..stores._contract import Store
 from ..stores._memory import MemoryStore
-from ..stores._types import Account, Balance, Entry, Limit, Write
-from .queues import WaitQueues
+from ..stores._types import Account, Balance, Entry, Limit, Outcome, Write
+from . import queues
+from .waits import Wait, Work
 
 IDLE_SECONDS = 600.0  # How long a reservation outlives its call's last progress.
 _WHILE_THE_PROCESS_LIVES = 1e9
 
 T = TypeVar("T")
-# Gets the balances of a settle that the store answers after its caller has gone on.
-OnLate = Callable[[list[Balance]], None]
+OnLanding = Callable[[list[Balance]], None]  # Gets the balances of a settle's limits.
 
 
 class _Process:
@@ -48,26 +48,46 @@ class OpenCall(Protocol):
         """When it last showed that it is alive, by `time.monotonic`."""
 
 
+class OpenCalls:
+    """The calls that have a hold in one store. A call that is dropped can still release it."""
+
+    def __init__(self) -> None:
+        self.by_hold: dict[str, tuple[str, ref[OpenCall]]] = {}  # Each with its hold's root.
+
+    def live(self) -> dict[tuple[str, str], OpenCall]:
+        """Those whose holds have not lapsed, by root and hold id. The rest are forgotten."""
+        oldest = time.monotonic() - IDLE_SECONDS
+        calls = {}
+        for hold_id, (root, reference) in self.by_hold.copy().items():
+            call = reference()
+            if call and call.progress_at > oldest:
+                calls[root, hold_id] = call
+            else:
+                self.by_hold.pop(hold_id, None)
+        return calls
+
+    def holds_active_within(self, seconds: float) -> dict[str, list[str]]:
+        """Their ids, by root."""
+        oldest = time.monotonic() - seconds
+        by_root: dict[str, list[str]] = {}
+        for (root, hold_id), call in self.live().items():
+            if call.progress_at > oldest:
+                by_root.setdefault(root, []).append(hold_id)
+        return by_root
+
+
 class StoreClient:
-    """The client of a memory store, where nothing blocks. `SharedClient` extends it."""
+    """The client of a memory store, where nothing waits. `SharedClient` extends it."""
 
     is_shared = False
     poll_seconds = 0.2
 
     def __init__(self, store: Store | None = None) -> None:
-        self._store = store or MemoryStore()
-        self._books = Books(self._store)
-        self.identity = self._store.identity
-        # The tracker keeps its listeners here, by budget key.
-        self.listeners: WeakValueDictionary[str, Any] | None = None
-        self._swept_at: int | None = None  # The hour in which expired things were last removed.
-        self._start_in_this_process()
-
-    def _start_in_this_process(self) -> None:
+        self._books = Books(store or MemoryStore())
+        self.identity = self._books.store.identity
         self._process = process.name
-        self.queues = WaitQueues()
-        # By hold id, with its root. Weak, so that a call which is dropped can release its hold.
-        self.open_calls: dict[str, tuple[str, ref[OpenCall]]] = {}
+        self._open_calls = OpenCalls()
+        self._swept_at: int | None = None  # The hour in which expired things were last removed.
 
     @property
     def books(self) -> Books:
@@ -92,35 +112,29 @@ class StoreClient:
         """Whether so many costs wait for the store that no call may go on without it."""
         return False
 
-    def reserve(
-        self, hold: Entry, limits: Sequence[Limit], call: OpenCall
-    ) -> tuple[bool, list[Balance]]:
-        """Whether the hold was taken, and each limit's balance without it.
+    def reserve(self, hold: Entry, limits: Sequence[Limit], call: OpenCall) -> Work[Outcome]:
+        """The balances are those without the hold.
 
         Raises:
             StoreUnavailableError: The hold then needs no release.
         """
+        yield from ()
         # A hold that would lapse at no cost is an agent's answer, which its run releases.
         lease = IDLE_SECONDS if hold.estimate else _WHILE_THE_PROCESS_LIVES
-        verdict, balances = self.books.write(Write(hold.root, hold, limits, lease))
-        if verdict == "done":
-            self.open_calls[hold.id] = (hold.root, ref(call))
-        return verdict == "done", balances
+        outcome = self.books.write(Write(hold.root, hold, limits, lease))
+        self._note_reserve(hold, ref(call), outcome)
+        return outcome
 
-    def settle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
-        """Returns the balances of its limits, or None if the settle will land later."""
-        balances = self.books.write(write).balances
-        if entry := write.entry:
-            self.open_calls.pop(entry.id, None)
-            self._sweep(write.root, entry.slot.hour)
-        self._wake_waiters(write)
-        return balances
+    def settle(self, write: Write, on_landing: OnLanding | None = None) -> Wait | None:
+        """Make a write, or queue it. It lands whether or not the caller waits for that."""
+        self._note_settle(write, on_landing, self.books.write(write))
+        if write.entry and write.entry.slot.hour != self._swept_at:
+            self._sweep(write.root, write.entry.slot.hour)
+        return None
 
-    async def asettle(self, write: Write, on_late: OnLate | None = None) -> list[Balance] | None:
-        return self.settle(write, on_late)
-
-    def read(self, root: str, accounts: Sequence[Account]) -> list[Balance]:
+    def read(self, root: str, accounts: Sequence[Account]) -> Work[list[Balance]]:
         """The balances, with all that this process has settled."""
+        yield from ()
         return self.books.read(root, accounts)
 
     def note_progress(self, hold: Entry) -> None:
@@ -128,25 +142,11 @@ class StoreClient:
 
     def live_calls(self) -> list[OpenCall]:
         """The open calls whose reservations have not lapsed."""
-        oldest = time.monotonic() - IDLE_SECONDS
-        calls = []
-        for hold_id, (_, reference) in self.open_calls.copy().items():
-            call = reference()
-            if call and call.progress_at > oldest:
-                calls.append(call)
-            else:
-                self.open_calls.pop(hold_id, None)
-        return calls
+        return list(self._open_calls.live().values())
 
-    async def run(self, work: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
-        """Do work on the store without blocking the event loop.
-
-        Args:
-            undo: Given for work that a cancelled caller no longer wants, such as a reserve or a
-                read. Such work is dropped if it has not begun, and otherwise undone when it
-                ends. Work without it always runs.
-        """
-        return work()
+    async def off_the_loop(self, change: Callable[[], object]) -> None:
+        """Make a change by hand from async code. It goes on if its caller is cancelled."""
+        change()
 
     def briefly(self, work: Callable[[], T]) -> T | None:
         """Do work on the store from sync code. On an event loop, None if it takes long."""
@@ -164,14 +164,21 @@ class StoreClient:
         _by_token[token] = self
         return token
 
-    def _wake_waiters(self, write: Write) -> None:
-        if self.queues.by_budget:
-            self.queues.wake(write.entry.budgets if write.entry else write.labels)
+    def _note_reserve(self, hold: Entry, call: ref[OpenCall], outcome: Outcome) -> None:
+        if outcome.verdict == "done":
+            self._open_calls.by_hold[hold.id] = (hold.root, call)
+
+    def _note_settle(self, write: Write, on_landing: OnLanding | None, outcome: Outcome) -> None:
+        if write.entry:
+            self._open_calls.by_hold.pop(write.entry.id, None)
+        if queues.by_budget:
+            queues.wake(self.identity, write.entry.budgets if write.entry else write.labels)
+        if on_landing:
+            on_landing(outcome.balances)
 
     def _sweep(self, root: str, hour: int) -> None:
         """Things expire on the hour, and each call then removes a few."""
-        is_due = self._swept_at not in (None, hour)
-        if not (is_due and self._store.drop_expired([root], hour)):
+        if self._swept_at is None or not self._books.store.drop_expired([root], hour):
             self._swept_at = hour
 
 

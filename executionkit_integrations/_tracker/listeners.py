@@ -12,12 +12,14 @@ from .._values.periods import Slot
 from .._values.records import Status
 from .._values.warn import logger
 from ..stores._types import Balance
-from .budget import Budget
-from .client import StoreClient
+from .budget import Budget, BudgetId
+from .waits import run_sync
 
 Callback = Callable[[Any], object]
 
 _lock = threading.RLock()
+# Each tracker object keeps its own listeners alive, and they keep the set that they are in.
+_by_budget: WeakValueDictionary[BudgetId, WeakSet["Listeners"]] = WeakValueDictionary()
 
 
 class Callbacks:
@@ -56,9 +58,7 @@ class Listeners:
         # By alert: the period in which it was last found to have fired, in any process.
         self._fired_in: dict[Fraction, str] = {}
         self._back_under: set[Fraction] = set()  # Those whose mark has since risen above the spend.
-        if budget.client.listeners is None:
-            budget.client.listeners = WeakValueDictionary()
-        self._peers = budget.client.listeners.setdefault(budget.key, WeakSet())
+        self._peers = _by_budget.setdefault(budget.id, WeakSet())
         self._peers.add(self)
 
     def add_alert(self, fraction: Fraction, callback: Callback) -> None:
@@ -99,7 +99,7 @@ class Listeners:
             return budget.client.books.mark_alert(budget.root, account, name, os.urandom(8).hex())
 
         try:
-            status = budget.status()
+            status = run_sync(budget.status())
             is_ours = (mark(str(fraction)) or has_crossed) and mark(f"{fraction} of {cap}")
         except StoreUnavailableError as error:
             logger.warning("An alert will be tried again after the next call. %s", error)
@@ -121,9 +121,10 @@ def listeners_of(budget: Budget) -> Listeners:
     return listeners
 
 
-def listening_to(client: StoreClient, key: str) -> list[Listeners]:
+def listening_to(budget: BudgetId) -> list[Listeners]:
     """The listeners of every tracker object in this process that stands for this budget."""
-    if not client.listeners:
+    peers = _by_budget.get(budget)
+    if peers is None:
         return []
     with _lock:
-        return list(client.listeners.get(key, ()))
+        return list(peers)

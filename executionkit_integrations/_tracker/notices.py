@@ -5,29 +5,26 @@ A callback that fails breaks neither the call nor the totals.
 
 import asyncio
 import inspect
-import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import Awaitable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import Context, ContextVar, copy_context
-from functools import cache, partial
-from multiprocessing.util import Finalize
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import TypeVar
 
 from .._values.periods import Slot
 from .._values.warn import logger
-from ..stores._threads import Workers, result_within
+from ..stores._threads import result_within
 from ..stores._types import Balance
 from .check import Payer
-from .client import StoreClient
 from .listeners import Callback, Listeners
+from .pool import in_the_pool
+from .waits import Wait, Work
 
 T = TypeVar("T")
 
 _LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain callbacks.
-_SLOW_SECONDS = 0.025  # After this long, a callback holds up no other.
-_EXIT_SECONDS = 30.0  # How long a process that exits waits for callbacks.
-_MOST_THREADS = 256
 _FAILED = "A tracker's callback failed. The totals are not affected."
 
 # An `async with handler:` block collects here the callbacks that its calls could not await.
@@ -41,10 +38,11 @@ class Notices:
     def __init__(self, uses_shared_store: bool) -> None:
         self._uses_shared_store = uses_shared_store
         # Each item gives callbacks with their argument. An alert's asks the store as it is read.
-        self._due: list[Iterable[tuple[Callback, object]]] = []
+        self._due: deque[Iterable[tuple[Callback, object]]] = deque()
+        self._were_told = False
         self.warnings: list[tuple[Payer, str]] = []  # Each with the payer that is to give it.
         if uses_shared_store:
-            # The caller's, as the settle itself may run on a store's thread.
+            # The caller's, as a cost may land after the caller has gone on.
             self._context = copy_context()
             self._loop = asyncio._get_running_loop()
 
@@ -53,79 +51,61 @@ class Notices:
             self._due.append(pairs)
 
     def add_alerts(self, listeners: Listeners, slot: Slot, added: int, balance: Balance) -> None:
-        for fraction, has_crossed in listeners.alerts_after(slot, added, balance):
-            self._due.append(listeners.fire(fraction, has_crossed, slot, balance))
+        """Alerts come before the other callbacks. A store's writer calls this, maybe late."""
+        for fraction, has_crossed in reversed(listeners.alerts_after(slot, added, balance)):
+            self._due.appendleft(listeners.fire(fraction, has_crossed, slot, balance))
+        if self._were_told and self._due:
+            self._call_in_the_pool()
 
-    def tell(self) -> None:
+    def tell_after(self, work: Work[T]) -> Work[T]:
+        """Do the work, and then tell what it made due, however it ends."""
+        try:
+            result = yield from work
+        except Exception:
+            yield Wait(self.tell, self.atell)
+            raise
+        except BaseException:
+            self.tell(loop_seconds=0)  # A caller that is cancelled has still spent the money.
+            raise
+        self._were_told = True
+        if self._due:
+            yield Wait(self.tell, self.atell)
+        return result
+
+    def tell(self, loop_seconds: float | None = None) -> None:
         """From sync code. On an event loop, `async def` callbacks become tasks."""
+        self._were_told = True
         if not self._due:
             return
         loop = asyncio._get_running_loop()
         if loop and self._uses_shared_store:
-            called = _on_a_thread(lambda: self._call_all(loop), copy_context())
+            seconds = _LOOP_SECONDS if loop_seconds is None else loop_seconds
             with suppress(TimeoutError):
-                result_within(called, _LOOP_SECONDS)
+                result_within(self._call_in_the_pool(), seconds)
         else:
             self._call_all(loop)
 
     async def atell(self) -> None:
-        if not self._due:
-            return
-        if not self._uses_shared_store:
+        self._were_told = True
+        if not (self._due and self._uses_shared_store):
             await _await_each(self._call_each())
-            return
-        loop = asyncio.get_running_loop()
         # Shielded, as a caller that is cancelled has still spent the money.
-        called = _on_a_thread(lambda: self._call_all(loop), copy_context())
-        if awaited := await asyncio.shield(asyncio.wrap_future(called)):
+        elif awaited := await asyncio.shield(asyncio.wrap_future(self._call_in_the_pool())):
             await asyncio.shield(asyncio.wrap_future(awaited))
-
-    async def atell_after(self, client: StoreClient, settle: Callable[[], T]) -> T:
-        """Settle without blocking the event loop, and then tell what that made due."""
-        if not client.is_shared:
-            result = settle()
-        else:
-            settled: Future[None] = Future()
-
-            def settle_and_signal() -> T:
-                try:
-                    return settle()
-                finally:
-                    settled.set_result(None)
-
-            try:
-                result = await client.run(settle_and_signal)
-            except asyncio.CancelledError:
-                telling = partial(self._call_all, asyncio.get_running_loop())
-                context = copy_context()
-                settled.add_done_callback(lambda _: _on_a_thread(telling, context))
-                raise
-        await self.atell()
-        return result
 
     def warn(self) -> None:
         """Call this last of all, as a warning may be set to raise."""
         for payer, warning in self.warnings:
             payer.warn(warning)
 
-    def later(self, note: Callable[[T, "Notices"], None]) -> Callable[[T], None]:
-        """For a settle that a shared store lands late: a function to note and tell of it."""
-        context, loop = self._context, self._loop
-        _workers_of(os.getpid())  # Made now, as a pool that is made during exit is not waited for.
-
-        def on_landing(result: T) -> None:
-            notices = Notices(uses_shared_store=True)
-            note(result, notices)
-            if notices._due:
-                _on_a_thread(lambda: notices._call_all(loop), context.copy())
-
-        return on_landing
+    def _call_in_the_pool(self) -> Future[Future[None] | None]:
+        """A callback may read the tracker, which must not block an event loop or the writer."""
+        return in_the_pool(partial(self._context.copy().run, self._call_all, self._loop))
 
     def _call_each(self) -> list[Awaitable[object]]:
         """Call every callback. Returns what the async ones have left to do."""
-        due, self._due = self._due, []
         awaitables: list[Awaitable[object]] = []
-        for pairs in due:
+        for pairs in _taken_from(self._due):
             for callback, argument in pairs:
                 try:
                     result = callback(argument)
@@ -176,14 +156,8 @@ async def _await_each(awaitables: list[Awaitable[object]]) -> None:
             logger.exception(_FAILED)
 
 
-def _on_a_thread(work: Callable[[], T], context: Context) -> Future[T]:
-    return _workers_of(os.getpid()).submit(partial(context.run, work))
-
-
-@cache
-def _workers_of(pid: int) -> Workers:
-    """One pool for each process, which is all that `pid` is for."""
-    workers = Workers("cost-callback", _MOST_THREADS, _SLOW_SECONDS)
-    # Its priority puts it after the last costs have landed, as they can make alerts due.
-    Finalize(None, workers.wait_until_idle, [_EXIT_SECONDS], exitpriority=0)
-    return workers
+def _taken_from(items: deque[T]) -> Iterator[T]:
+    """Each item goes to one thread only, even if two take from it."""
+    with suppress(IndexError):
+        while items:
+            yield items.popleft()

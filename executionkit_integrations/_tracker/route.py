@@ -13,9 +13,10 @@ from .._values.usage import Tally
 from ..stores._types import OPEN, SETTLED, Account, Balance, Charge, Details, Entry, Limit, Write
 from .budget import Budget, BudgetId
 from .check import Check, Payer
-from .client import OnLate, OpenCall, new_id
+from .client import OpenCall, new_id
 from .listeners import Callback, Callbacks, Listeners, listening_to
 from .notices import Notices
+from .waits import Wait, Work
 
 _numbers = itertools.count()
 
@@ -34,6 +35,8 @@ class Route:
         self.checks: list[Check] = []  # As they stood when the call last asked for room.
         self._number = next(_numbers)
         self._reserved_at = 0.0
+        self._landing: Wait | None = None  # For its latest settle or release.
+        self._booking: _Booking | None = None
 
     @property
     def may_go_unchecked(self) -> bool:
@@ -62,16 +65,17 @@ class Route:
                 checks.append(Check(budget, payer, priced_by, slot, payer.ceiling, is_ceiling=True))
         return checks
 
-    def read(self) -> list[Check]:
+    def read(self) -> Work[list[Check]]:
         """The caps of the present period, with their balances."""
         checks = self.new_checks()
         if checks:
-            _fill_in(checks, self.client.read(self.root, _accounts_of(checks)))
+            balances = yield from self.client.read(self.root, _accounts_of(checks))
+            _fill_in(checks, balances)
         return checks
 
     def reserve(
         self, amounts: Mapping[Payer, int], estimate: Callable[[], Charge] | None, call: OpenCall
-    ) -> bool:
+    ) -> Work[bool]:
         """Take a hold if all of `checks` have room, and fill in their balances either way.
 
         Args:
@@ -83,10 +87,11 @@ class Route:
         self.hold = Entry(new_id(), self.root, self.slot, by_budget, OPEN, estimate=estimate)
         limits = [check.limit() for check in self.checks]
         try:
-            is_taken, balances = self.client.reserve(self.hold, limits, call)
+            verdict, balances = yield from self.client.reserve(self.hold, limits, call)
         except StoreUnavailableError:
             self.hold = None
             raise
+        is_taken = verdict == "done"
         if not is_taken:
             self.hold = None
         _fill_in(self.checks, balances)
@@ -96,7 +101,7 @@ class Route:
         if self.hold:
             # Only a memory store in another process raises here.
             with suppress(StoreUnavailableError):
-                self.client.settle(Write(self.root, self.hold.settled(None)))
+                self._landing = self.client.settle(Write(self.root, self.hold.settled(None)))
             self.hold = None
 
     def charge(
@@ -127,23 +132,19 @@ class Route:
             return self.hold.settled(charge)
         return Entry(f"{charge_id}-{self._number:x}", self.root, self.slot, {}, SETTLED, charge)
 
-    def settle(self, entry: Entry, notices: Notices, earlier: Entry | None = None) -> list[Check]:
-        """Book an entry. Returns the caps that are now reached.
+    def settle(self, entry: Entry, notices: Notices, earlier: Entry | None = None) -> None:
+        """Book an entry. This never waits, and `landed` does.
 
         Args:
-            notices: Gets the alerts that are now due.
+            notices: Gets the alerts that it makes due.
             earlier: The revision that it corrects, if any.
         """
-        booking = _Booking(self, entry, earlier, notices)
-        return booking.caps_reached(self.client.settle(booking.write, booking.on_late))
-
-    async def asettle(self, entry: Entry, notices: Notices) -> list[Check]:
-        booking = _Booking(self, entry, None, notices)
-        return booking.caps_reached(await self.client.asettle(booking.write, booking.on_late))
+        self._booking = booking = _Booking(self, entry, earlier, notices)
+        self._landing = self.client.settle(booking.write, booking.on_landing)
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], notices: Notices) -> None:
         for key, payer in self.payer_of.items():
-            listening = listening_to(self.client, key)
+            listening = listening_to((self.client.identity, key))
             callbacks = _each_once(listeners.of_calls for listeners in listening)
             if callbacks:
                 notices.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
@@ -153,7 +154,7 @@ class Route:
     ) -> None:
         """Tell the listeners of the budgets that these payers spend in."""
         for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
-            listening = listening_to(self.client, key)
+            listening = listening_to((self.client.identity, key))
             notices.add(_each_once(listeners.of_refusals for listeners in listening), error)
 
     def _path_under(self, key: str) -> str | None:
@@ -172,7 +173,8 @@ class _Booking:
     """One settle: what to ask of the store, and what its answer means."""
 
     def __init__(self, route: Route, entry: Entry, earlier: Entry | None, notices: Notices) -> None:
-        self._route = route
+        self._checks_at_start = route.checks
+        self._has_landed = False
         self._entry = entry
         self._earlier = earlier
         self._notices = notices
@@ -182,26 +184,27 @@ class _Booking:
         accounts = _accounts_of(self._checks)
         accounts += [listeners.budget.account(entry.slot) for listeners in self._alerting]
         self.write = Write(route.root, entry, [Limit(*each, None, None) for each in accounts])
-        self.on_late: OnLate | None = None
-        if route.client.is_shared:
-            if self._alerting:
-                self.on_late = notices.later(self._note_alerts)
-            if not earlier:  # A correction must not bring back a budget that was forgotten.
-                self._add_labels()
+        # A correction must not bring back a budget that was forgotten.
+        if route.client.is_shared and not earlier:
+            self._add_labels(route)
 
-    def caps_reached(self, balances: list[Balance] | None) -> list[Check]:
+    def on_landing(self, balances: list[Balance]) -> None:
+        _fill_in(self._checks, balances)
+        self._has_landed = True
+        for listeners, balance in zip(self._alerting, balances[len(self._checks) :], strict=True):
+            added = self._added(listeners.budget).cost
+            self._notices.add_alerts(listeners, self._entry.slot, added, balance)
+
+    def caps_reached(self) -> list[Check]:
         checks = self._checks
-        if balances is None:
+        if not self._has_landed:
             # The store is slow to answer, so go by what it said at the start, plus this cost.
-            checks = [check.after(self._added(check.budget)) for check in self._route.checks]
-        else:
-            _fill_in(checks, balances)
-            self._note_alerts(balances, self._notices)
+            checks = [check.after(self._added(check.budget)) for check in self._checks_at_start]
         return [check for check in checks if check.is_reached]
 
-    def _add_labels(self) -> None:
+    def _add_labels(self, route: Route) -> None:
         labels, defaults = {}, {}
-        for budget, _ in self._route.members:
+        for budget, _ in route.members:
             if budget.label and budget.may_replace_label:
                 labels[budget.key] = budget.label
             elif budget.label:
@@ -212,10 +215,18 @@ class _Booking:
         share = self._entry.tallies[budget.key]
         return share.minus(self._earlier.tallies[budget.key]) if self._earlier else share
 
-    def _note_alerts(self, balances: list[Balance], notices: Notices) -> None:
-        for listeners, balance in zip(self._alerting, balances[len(self._checks) :], strict=True):
-            added = self._added(listeners.budget).cost
-            notices.add_alerts(listeners, self._entry.slot, added, balance)
+
+def landed(routes: Iterable[Route]) -> Work[list[Check]]:
+    """Wait for what these routes last settled or released. Gives the caps that this reached."""
+    reached = []
+    for route in routes:
+        landing, booking = route._landing, route._booking
+        route._landing = route._booking = None
+        if landing:
+            yield landing
+        if booking:
+            reached += booking.caps_reached()
+    return reached
 
 
 def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> list[Route]:
@@ -244,7 +255,8 @@ def _each_once(groups: Iterable[Callbacks]) -> list[Callback]:
 
 
 def _alerting(route: Route) -> list[Listeners]:
-    listening = (each for key in route.payer_of for each in listening_to(route.client, key))
+    store = route.client.identity
+    listening = (each for key in route.payer_of for each in listening_to((store, key)))
     return [listeners for listeners in listening if listeners.alerts]
 
 

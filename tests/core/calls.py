@@ -6,6 +6,7 @@ from executionkit_integrations._meter.handler import Metered
 from executionkit_integrations._meter.request import Request
 from executionkit_integrations._meter.scope import Scope
 from executionkit_integrations._providers.estimate import Content
+from executionkit_integrations._tracker import queues
 from executionkit_integrations._values.usage import Reply
 
 
@@ -56,6 +57,5 @@ def stall_at_once(monkeypatch):
 
 
 def waiters(handler):
-    lines = handler.tracker._budget.client.queues
-    with lines.lock:
-        return sum(len(line.waiters) for caps in lines.by_budget.values() for line in caps.values())
+    lines = queues.by_budget.get(handler.tracker._budget.id, {}).copy()
+    return sum(len(line.waiters) for line in lines.values())

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from executionkit_integrations._tracker import queues
-from tests.core.calls import metered, new_call, started
+from tests.core.calls import metered, new_call, started, waiters
 
 
 @pytest.fixture
@@ -21,15 +21,11 @@ def handler():
     return metered(max_cost=0.1, max_wait=5)
 
 
-def lines_of(handler):
-    return handler.tracker._budget.client.queues.by_budget
-
-
 async def wait_in_line(handler):
     call = new_call(handler)
     task = asyncio.create_task(call.astart())
     await asyncio.sleep(0)
-    assert lines_of(handler)
+    assert waiters(handler)
     return call, task
 
 
@@ -39,10 +35,10 @@ def test_a_waiter_whose_loop_has_stopped_holds_up_nobody_and_goes_on_later(handl
         call, task = runner.run(wait_in_line(handler))
         holder.release()
         started(handler).release()
-        assert not lines_of(handler)
+        assert not waiters(handler)
         runner.run(asyncio.wait_for(task, 10))
     assert call.held
-    assert not lines_of(handler)
+    assert not waiters(handler)
 
 
 async def test_a_loop_that_waits_for_a_thread_does_not_keep_that_thread_in_line(
@@ -56,4 +52,4 @@ async def test_a_loop_that_waits_for_a_thread_does_not_keep_that_thread_in_line(
     for call, task in waiting:
         await task
         call.release()
-    assert not lines_of(handler)
+    assert not waiters(handler)

@@ -13,7 +13,7 @@ import pytest
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._tracker import shared_client, writer
+from executionkit_integrations._tracker import pool, shared_client, writer
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, wait_until
@@ -90,8 +90,8 @@ async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     with block:
         for _ in range(200):
             client.briefly(lambda: reads.append(tracker.total_cost))
-    client._workers.wait_until_idle(60)
-    assert len(reads) <= shared_client.THREADS
+    pool.wait_for_the_pool(60)
+    assert len(reads) <= 128
 
 
 async def test_a_settle_waits_less_while_another_call_is_open(provider, stuck, monkeypatch):
@@ -161,8 +161,6 @@ async def test_a_cancelled_call_leaves_no_reservation(provider, stuck):
         await run_the_loop()
         call.cancel()
         await asyncio.wait([call])
-    # Nothing else shows when the reserve that was under way has landed.
-    tracker._budget.client._workers.wait_until_idle(60)
     assert (tracker.total_cost, tracker.reserved, provider.requests) == (0, 0, [])
 
 

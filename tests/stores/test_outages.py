@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from executionkit_integrations import BudgetExceededError, CostTracker, StoreUnavailableError
-from executionkit_integrations._tracker import shared_client
+from executionkit_integrations._tracker import shared_client, writer
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import eventually, forking, in_processes, wait_until
@@ -106,22 +107,24 @@ def test_what_is_owed_counts_against_the_very_next_call(provider, outage):
     assert not provider.requests
 
 
-async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server, monkeypatch):
-    monkeypatch.setattr(shared_client, "THREADS", 8)
+async def test_a_crowd_is_refused_together_not_one_timeout_after_another(server):
     tracker = CostTracker(store=server.url, store_timeout=0.05)
-    read, reads, all_queued = tracker.status, [], threading.Event()
-
-    def read_once_all_are_queued():
-        reads.append(all_queued.wait())
-        return read()
-
-    monkeypatch.setattr(tracker, "status", read_once_all_are_queued)
     with server_hanging(server):
-        crowd = asyncio.gather(*[tracker.astatus() for _ in range(200)], return_exceptions=True)
-        await asyncio.sleep(0)
-        all_queued.set()
-        assert [type(error) for error in await crowd] == [StoreUnavailableError] * 200
-    assert len(reads) <= shared_client.THREADS
+        crowd = asyncio.gather(*[tracker.astatus() for _ in range(1000)], return_exceptions=True)
+        errors = await asyncio.wait_for(crowd, 10)
+    assert [type(error) for error in errors] == [StoreUnavailableError] * 1000
+
+
+async def test_the_last_of_a_crowd_is_not_refused_by_a_store_that_keeps_answering(
+    sqlite_url, monkeypatch
+):
+    tracker = CostTracker(store=sqlite_url, store_timeout=0.5)
+    eventually(tracker.status)
+    books = tracker._budget.client.books
+    read = books.read
+    monkeypatch.setattr(writer, "_MOST_AT_ONCE", 1)
+    monkeypatch.setattr(books, "read", lambda *where: (time.sleep(0.02), read(*where))[1])
+    await asyncio.gather(*[tracker.astatus() for _ in range(35)])
 
 
 def test_past_a_bound_of_unwritten_costs_calls_and_charges_are_refused(
@@ -138,7 +141,7 @@ def test_past_a_bound_of_unwritten_costs_calls_and_charges_are_refused(
         for refused in (client.ask, client.ask, lambda: tracker.charge(1)):
             with pytest.raises(StoreUnavailableError, match="4 costs are waiting"):
                 refused()
-        assert len(tracker._budget.client._writer.owed) == 4
+        assert len(tracker._budget.client._writer.jobs) == 4
     assert eventually(tracker.status).total_cost == 1 + billed(provider) == 1.3
 
 
@@ -147,7 +150,7 @@ def test_a_settle_that_a_signal_interrupts_still_lands(tmp_path, sqlite_url):
     tracker.charge(1)
 
     def interrupt():
-        wait_until(lambda: tracker._budget.client._writer.owed)
+        wait_until(lambda: tracker._budget.client._writer.jobs)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     def time_limit(*_):

@@ -8,6 +8,7 @@ import pytest
 from executionkit_integrations import CostTracker
 from executionkit_integrations._tracker import shared_client
 from executionkit_integrations.stores._types import below
+from tests.core.calls import waiters
 from tests.stores.books import books_at
 from tests.stores.calls import COST, REPLY, LangChainCaller
 from tests.stores.helpers import on_stores, wait_until
@@ -45,8 +46,7 @@ async def test_one_trackers_settle_wakes_the_others_waiter(provider, two_tracker
         running = asyncio.ensure_future(first.aask())
         await asyncio.to_thread(provider.wait_for_held, 1)
         waiting = asyncio.ensure_future(second.aask())
-        queues = two_trackers[1]._budget.client.queues
-        await asyncio.to_thread(wait_until, lambda: queues.by_budget)
+        await asyncio.to_thread(wait_until, lambda: waiters(second.handler))
         await asyncio.sleep(0.1)
     assert await asyncio.wait_for(asyncio.gather(running, waiting), 30) == [REPLY.text] * 2
 

@@ -39,7 +39,8 @@ def test_writes_that_wait_go_together_and_a_bad_one_fails_no_other(url, monkeypa
 
     def settle_and_read(number, cost):
         limits = [Limit("a", "all", None, None)]
-        balances = client.settle(Write("a", entry_for(str(number), "a", cost), limits))
+        write, balances = Write("a", entry_for(str(number), "a", cost), limits), []
+        client.settle(write, balances.extend).blocking()
         return balances and balances[0].spent
 
     monkeypatch.setattr(client.books.store, "write", write_once_free)
@@ -48,7 +49,7 @@ def test_writes_that_wait_go_together_and_a_bad_one_fails_no_other(url, monkeypa
         pool.submit(tracker.charge, 0)
         wait_until(lambda: sizes)
         totals = pool.map(settle_and_read, range(len(costs)), costs)
-        wait_until(lambda: len(client._writer.owed) == 1 + len(costs))
+        wait_until(lambda: len(client._writer.jobs) == 1 + len(costs))
         is_free.set()
     assert sizes[:2] == [1, len(costs)]
     assert sorted(filter(None, totals)) == list(range(1, 11))
