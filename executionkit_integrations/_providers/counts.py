@@ -41,12 +41,12 @@ def read_counts(
     fields = given_fields(usage)
     iterations = fields.pop("iterations", None)
     flat = flatten(fields)
-    shape = _shape_of(fields)
+    shape = shape_of(fields)
     if shape is None:
         return Reply(unknown_fields=unknown_fields(flat))
     others = {path: value for path, value in flat.items() if path not in shape.known_paths}
     try:
-        counts = {name: _evaluate(formula, flat) for name, formula in shape.counts.items()}
+        counts = _counts_in(flat, shape)
         total = _count(flat.get(shape.total, 0))
     except ValueError:
         return Reply(doubt=_UNREADABLE)
@@ -86,24 +86,21 @@ def unknown_fields(flat: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(sorted(paths)[:_MOST_UNKNOWN_FIELDS])
 
 
-def has_counts(usage: Mapping[str, Any]) -> bool:
-    """Whether these fields, in snake case, have a shape that we know."""
-    return _shape_of(usage) is not None
-
-
-def _shape_of(fields: Mapping[str, Any]) -> Shape | None:
+def shape_of(usage: Mapping[str, Any]) -> Shape | None:
+    """The shape of these fields, whose names are in snake case, if we know it."""
     for shape in SHAPES:
-        if not fields.keys().isdisjoint(shape.markers):
+        if not usage.keys().isdisjoint(shape.markers):
             return shape
     return None
 
 
-def _evaluate(formula: str, flat: Mapping[str, Any]) -> int:
-    for alternative in formula.split("|"):
-        count = sum(_count(flat[path]) for path in alternative.split("+") if path in flat)
-        if count:
-            return count
-    return 0
+def _counts_in(flat: Mapping[str, Any], shape: Shape) -> dict[str, Any]:
+    counts = dict.fromkeys(shape.counts, 0)
+    for name, paths in shape.sums:
+        for path in () if counts[name] else paths:
+            if path in flat:
+                counts[name] += _count(flat[path])
+    return counts
 
 
 def _count(value: Any) -> int:

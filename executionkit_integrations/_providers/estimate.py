@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from . import media
-from .fields import part
+from .fields import MAPPINGS, part
 from .tokens import Tokenizer, count_tokens, tokenize
 
 HIDDEN_PROMPT_TOKENS = 1000
@@ -41,7 +41,7 @@ class Content:
         # Of all that is not in `texts`: media, and text that is given as tokens.
         self._likely_other_tokens = self._most_other_tokens = 0
         self.caches_for_an_hour = False
-        self.extras: list[tuple[str, Any]] = []  # The options that may ask for an `Extra`.
+        self.extras: list[dict[str, Any]] = []  # The options that may ask for an `Extra`.
 
     def add(self, value: Any) -> None:
         """Add text, content blocks, tool calls or schemas, in any provider's JSON form."""
@@ -49,24 +49,26 @@ class Content:
             self.texts.append(value)
         elif isinstance(value, list) and value and all(type(item) is int for item in value):
             self.add_tokens(len(value), len(value))  # OpenAI's APIs take a text as its tokens too.
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             for item in value:
                 self.add(item)
-        elif isinstance(value, Mapping):
+        elif isinstance(value, MAPPINGS):
             self._add_block(value)
         elif isinstance(value, bytes):
             self.add_media("file")
         elif value is not None:
             self.add_schema(value)
 
-    def add_message(self, message: Mapping[str, Any]) -> None:
-        """Add one message of a wire body, without the framing that `messages` stands for."""
-        if "type" in message:
-            self.add(message)
-            return
-        for key, value in message.items():
-            if key != "role":
-                self.add({key: value} if key == "images" else value)
+    def add_messages(self, messages: list[Any]) -> None:
+        """Add the messages of a wire body, without the framing that their number stands for."""
+        for message in messages:
+            self.messages += isinstance(message, dict)
+            if not isinstance(message, dict) or "type" in message:
+                self.add(message)
+                continue
+            for key, value in message.items():
+                if key != "role":
+                    self.add({key: value} if key == "images" else value)
 
     def add_schema(self, value: Any) -> None:
         """Add what is sent as JSON and holds no media, such as tools and their arguments."""
@@ -75,12 +77,15 @@ class Content:
         except (TypeError, ValueError):
             text = str(value)
         self.texts.append(text)
+        for tool in value if isinstance(value, list) else ():
+            self.note_caching(tool)
 
     def add_media(self, kind: str) -> None:
         self.add_tokens(*_MEDIA_TYPES.get(kind, _FILE))
 
     def note_caching(self, block: Any) -> None:
-        if part(part(block, "cache_control"), "ttl") == "1h":
+        control = part(block, "cache_control")
+        if control and part(control, "ttl") == "1h":
             self.caches_for_an_hour = True
 
     def with_only(self, texts: list[str]) -> "Content":
@@ -138,7 +143,7 @@ class Content:
         text = media.text_of_file(block)
         if text is None:
             self.add_media(kind)
-            self.extras.append(("media", f"{kind} {media.type_of(block)}"))
+            self.extras.append({"media": f"{kind} {media.type_of(block)}"})
         else:
             self.texts.append(text)
 

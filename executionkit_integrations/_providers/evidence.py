@@ -9,7 +9,7 @@ _HOSTS = re.compile(
     r"""(^|\.)(
     (openai|anthropic|groq|cohere|deepseek|voyageai|ollama|deepinfra)\.com
     | (mistral|perplexity|openrouter|x|together|fireworks|cerebras|cohere|jina)\.ai
-    | together\.xyz | huggingface\.co
+    | together\.xyz | huggingface\.co | databricks\.(com|us) | azuredatabricks\.net
     | (openai|cognitiveservices|ai)\.azure\.(com|us|cn)
     | (generativelanguage|([a-z0-9-]+-)?aiplatform)\.googleapis\.com
     | bedrock[a-z-]*\.[a-z0-9.-]+\.(amazonaws\.com|api\.aws)
@@ -19,7 +19,7 @@ _HOSTS = re.compile(
 # The headers of Stainless and Fern, which generate these SDKs, are in other services' SDKs too.
 _USER_AGENTS = re.compile(
     r"openai|anthropic|groq|perplexity|cerebras|cohere/|mistral|openrouter|ollama|together/"
-    r"|google-genai|hf_hub|voyage|litellm",
+    r"|google-genai|hf_hub|voyage|litellm|databricks-sdk",
     re.IGNORECASE,
 )
 _SIGNED_FOR_BEDROCK = re.compile(r"/bedrock[a-z-]*/aws4_request")

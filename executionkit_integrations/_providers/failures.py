@@ -15,25 +15,16 @@ from .fields import part, text_at
 
 # The tables are read in this order, after any HTTP status.
 _NEVER_SENT = {
-    "ClientConnectorError",
-    "ConnectError",
-    "ConnectTimeout",
-    "ConnectTimeoutError",
-    "ConnectionRefusedError",
-    "ConnectionTimeoutError",
-    "EndpointConnectionError",
-    "InvalidURL",
-    "LocalProtocolError",
-    "NewConnectionError",
-    "NoCredentialsError",
-    "ParamValidationError",
-    "PoolTimeout",
-    "ProxyConnectionError",
-    "ProxyError",
-    "SSLCertVerificationError",
-    "URLError",  # urllib gives it only while it connects and sends.
-    "UnsupportedProtocol",
-    "gaierror",
+    # httpx
+    *("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError"),
+    *("InvalidURL", "LocalProtocolError", "UnsupportedProtocol"),
+    # botocore
+    *("ConnectTimeoutError", "EndpointConnectionError", "ProxyConnectionError"),
+    *("NoCredentialsError", "ParamValidationError"),
+    # aiohttp and urllib3
+    *("ClientConnectorError", "ConnectionTimeoutError", "NewConnectionError"),
+    # The standard library. urllib gives a URLError only while it connects and sends.
+    *("ConnectionRefusedError", "SSLCertVerificationError", "gaierror", "URLError"),
 }
 # Other errors can also come after sending, so the function that raised one decides.
 _FUNCTIONS_BEFORE_SENDING = {
@@ -41,18 +32,12 @@ _FUNCTIONS_BEFORE_SENDING = {
     *("get_adapter", "cert_verify", "_validate_timeout"),  # requests checks its arguments in these.
 }
 _CUT_OR_UNREADABLE = {
-    "APIConnectionError",
-    "ChunkedEncodingError",
+    # The SDKs, httpx, requests, urllib3 and botocore
+    *("APIConnectionError", "TransportError", "DecodingError", "ChunkedEncodingError"),
+    *("ProtocolError", "HTTPClientError"),
     "ClientError",  # aiohttp's; those of botocore and Gemini have a status.
-    "ConnectionError",
-    "DecodingError",
-    "HTTPClientError",
-    "IncompleteRead",
-    "JSONDecodeError",
-    "ProtocolError",
-    "SSLError",
-    "TimeoutError",
-    "TransportError",
+    # The standard library
+    *("ConnectionError", "IncompleteRead", "JSONDecodeError", "SSLError", "TimeoutError"),
 }
 # Over urllib, ExecutionKit's streams keep only the text of the error that broke them.
 _NEVER_SENT_TEXT = re.compile(

@@ -1,4 +1,4 @@
-"""Reading a provider's data, whether it is wire JSON or an SDK's object, in any letter case."""
+"""Reading a provider's data, whether it is wire JSON or an SDK's object, in snake or camel case."""
 
 import re
 from collections.abc import Mapping
@@ -9,24 +9,24 @@ from typing import Any
 
 from .._values.money import LARGEST_AMOUNT
 
+# The concrete classes come first, as an abstract one is several times slower to check.
+MAPPINGS = (dict, Mapping)
+_SCALARS = (int, str, Number)
+
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
-# A list of counts names each item by one of these fields, as in [{"modality": "AUDIO", ...}].
-_ITEM_NAMES = ("modality", "ttl")
 _DEEPEST = 6
 
 
 def part(source: Any, name: str) -> Any:
     """A dict's item or an object's attribute; None if it has none."""
-    if isinstance(source, Mapping):
-        return source.get(name)
-    return getattr(source, name, None)
+    return source.get(name) if isinstance(source, MAPPINGS) else getattr(source, name, None)
 
 
 def fields_of(source: Any) -> Mapping[str, Any]:
     """A dict as it is, or an object's fields. Anything else has none."""
-    if isinstance(source, Mapping):
+    if isinstance(source, MAPPINGS):
         return source
-    if isinstance(source, str | Enum | type):
+    if isinstance(source, (str, Enum, type)):
         return {}
     fields: dict[str, Any] = getattr(source, "__dict__", {})
     # Pydantic keeps the fields that an SDK does not know, such as OpenRouter's cost, apart.
@@ -45,49 +45,41 @@ def given_fields(source: Any) -> dict[str, Any]:
     return {snake_case(name): value for name, value in fields.items() if value is not None}
 
 
-def values_at(source: Any, path: str) -> list[Any]:
-    """Each value at a path of snake-case names joined by dots. Lists are looked through."""
+def values_at(source: Any, *paths: str) -> list[Any]:
+    """Each value at these paths of snake-case names joined by dots. Lists are looked through.
+
+    With no path, that is the source itself, or its items.
+    """
     found = []
-    if isinstance(source, list | tuple):
+    if isinstance(source, (list, tuple)):
         for item in source:
-            found += values_at(item, path)
-    elif path:
-        name, _, rest = path.partition(".")
-        for key, value in fields_of(source).items():
-            if value is not None and snake_case(key) == name:
-                found += values_at(value, rest)
+            found += values_at(item, *paths)
+    elif paths:
+        fields = fields_of(source)
+        for name, rest in _first_steps(paths):
+            if name in fields:
+                found += values_at(fields[name], *rest)
     elif source is not None:
         found.append(source.value if isinstance(source, Enum) else source)
     return found
 
 
-class Paths:
-    """Several places in which to look, among fields whose own names are in snake case already.
-
-    Unlike `values_at`, it need not go through all the fields, which counts in a stream's events.
-    """
-
-    def __init__(self, *paths: str) -> None:
-        self._paths = [path.partition(".") for path in paths]
-
-    def values(self, fields: Mapping[str, Any]) -> list[Any]:
-        found = []
-        for name, _, rest in self._paths:
-            if name in fields:
-                found += values_at(fields[name], rest)
-        return found
-
-    def text(self, fields: Mapping[str, Any]) -> str:
-        """The first text found; "" if there is none."""
-        return text_at(self.values(fields), "")
+@lru_cache(maxsize=256)
+def _first_steps(paths: tuple[str, ...]) -> list[tuple[str, list[str]]]:
+    """The first name of each path, in snake and in camel case, with the path that is left."""
+    steps = []
+    for path in paths:
+        name, *rest = path.split(".", 1)
+        in_camel_case = re.sub(r"_(.)", lambda match: match[1].upper(), name)
+        steps += [(spelling, rest) for spelling in dict.fromkeys((name, in_camel_case))]
+    return steps
 
 
 def text_at(source: Any, *paths: str) -> str:
     """The first text at any of these paths; "" if there is none."""
-    for path in paths:
-        for value in values_at(source, path):
-            if value and isinstance(value, str):
-                return value
+    for value in values_at(source, *paths):
+        if value and isinstance(value, str):
+            return value
     return ""
 
 
@@ -107,25 +99,24 @@ def flatten(source: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     if prefix.count(".") > _DEEPEST:
         return flat
-    for name, value in fields_of(source).items():
-        if value is None:
-            continue
-        path = prefix + snake_case(name)
-        if isinstance(value, list | tuple):
-            flat |= _flatten_items(value, path)
-        elif isinstance(value, Enum):
+    for name, value in given_fields(source).items():
+        path = prefix + name
+        if isinstance(value, Enum):
             flat[path] = value.value
-        elif isinstance(value, str | Number):
+        elif isinstance(value, _SCALARS):
             flat[path] = value
+        elif isinstance(value, (list, tuple)):
+            flat |= _flatten_items(value, path)
         else:
             flat |= flatten(value, f"{path}.")
     return flat
 
 
 def _flatten_items(items: Any, path: str) -> dict[str, Any]:
+    """A list of counts names each item by one of its fields, as in [{"modality": "AUDIO", ...}]."""
     flat: dict[str, Any] = {}
     for item in items:
-        name = text_at(item, *_ITEM_NAMES).lower()
+        name = text_at(item, "modality", "ttl").lower()
         for key, value in flatten(item, f"{path}.{name}." if name else f"{path}.").items():
             is_repeated_count = type(value) is int and type(flat.get(key)) is int
             flat[key] = flat[key] + value if is_repeated_count else value

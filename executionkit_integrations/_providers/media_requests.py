@@ -34,7 +34,7 @@ def media_request(kind: Kind, body: object) -> MediaRequest | None:
     """None for the kinds that are not media. `body` is the JSON, the form's fields, or None."""
     if kind not in ("image", "speech", "transcription"):
         return None
-    prompts = [text for path in _PROMPTS for text in values_at(body, path) if isinstance(text, str)]
+    prompts = [text for text in values_at(body, *_PROMPTS) if isinstance(text, str)]
     size = len("".join(prompts).encode(errors="replace"))
     if kind == "speech":
         return MediaRequest(kind, 1, CallUsage(size, size * _SPEECH_FOR_A_BYTE))

@@ -8,24 +8,20 @@ from typing import Any
 from .fields import fields_of, snake_case, values_at
 
 # Fields that lead to output, in any API.
-_HOLDERS = frozenset(
-    {
-        *("choices", "candidates", "generations", "output", "outputs", "results", "parts"),
-        *("message", "delta", "content", "content_block_delta", "token", "summary"),
-        *("tool_calls", "function", "function_call", "tool_use"),
-        *("reasoning_content", "reasoning_text"),
-    }
-)
+_HOLDERS = {
+    *("choices", "candidates", "generations", "output", "outputs", "results", "parts"),
+    *("message", "delta", "content", "content_block_delta", "token", "summary"),
+    *("tool_calls", "function", "function_call", "tool_use"),
+    *("reasoning_content", "reasoning_text"),
+}
 # Fields whose value, if it is a text, is output.
-_TEXTS = frozenset(
-    {
-        *("text", "content", "delta", "response", "refusal", "tool_plan"),
-        *("completion", "generation", "generated_text", "output_text"),
-        *("thinking", "reasoning", "reasoning_content", "arguments", "partial_json", "input"),
-    }
-)
+_TEXTS = {
+    *("text", "content", "delta", "response", "refusal", "tool_plan"),
+    *("completion", "generation", "generated_text", "output_text"),
+    *("thinking", "reasoning", "reasoning_content", "arguments", "partial_json", "input"),
+}
 # Fields that hold a tool's arguments as JSON.
-_ARGUMENTS = frozenset({"args", "arguments", "input"})
+_ARGUMENTS = {"args", "arguments", "input"}
 _DEEPEST = 12
 # The types of the events that can come before a model has begun, and of errors.
 _BEFORE_OUTPUT = (
@@ -39,11 +35,12 @@ def output_text(reply: Any) -> str:
     """What a whole reply holds, or one event adds, of text, reasoning and tools' arguments."""
     try:
         reply = unwrap(reply)
-        kind = str(fields_of(reply).get("type"))
+        fields = fields_of(reply)
+        kind = str(fields.get("type"))
         # Of the Responses API's events, all but the deltas repeat what the deltas said.
         if kind.startswith("response.") and (not kind.endswith(".delta") or ".audio.delta" in kind):
             return ""
-        return "".join(_texts(reply, 0))
+        return "" if is_dashscopes(fields) else "".join(_texts(reply, 0))
     except Exception:
         return ""  # An estimate must not break the call.
 
@@ -60,6 +57,11 @@ def shows_output(event: Mapping[str, Any]) -> bool:
     return has_begun or bool(output_text(event) or values_at(event, "choices.delta.audio"))
 
 
+def is_dashscopes(event: Mapping[str, Any]) -> bool:
+    """Each event of DashScope's has the counts so far, and may repeat all the text so far."""
+    return isinstance(event.get("output"), dict) and "usage" in event and "request_id" in event
+
+
 def unwrap(event: Any) -> Any:
     """Bedrock's InvokeModel streams the model's own events as base64 inside JSON."""
     if isinstance(event, dict) and isinstance(event.get("bytes"), str):
@@ -70,7 +72,7 @@ def unwrap(event: Any) -> Any:
 def _texts(source: Any, depth: int) -> list[str]:
     if depth > _DEEPEST:
         return []
-    if isinstance(source, list | tuple):
+    if isinstance(source, (list, tuple)):
         return [text for item in source for text in _texts(item, depth + 1)]
     texts = []
     for key, value in fields_of(source).items():

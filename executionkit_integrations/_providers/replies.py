@@ -6,9 +6,9 @@ from typing import Any
 
 from .._values.usage import CallUsage, Reply
 from .apis import Kind
-from .counts import has_counts, read_counts
-from .fields import Paths, amount, fields_of, flatten, given_fields, part, text_at, values_at
-from .output import output_text, shows_output, unwrap
+from .counts import read_counts, shape_of
+from .fields import amount, fields_of, flatten, given_fields, part, text_at, values_at
+from .output import is_dashscopes, output_text, shows_output, unwrap
 from .shapes import BILLED_REFUSALS
 from .tokens import count_tokens
 from .tools import ToolUse
@@ -18,24 +18,17 @@ _ENVELOPES = ("message", "response", "delta", "x_groq", "message_stop")
 _USAGE = ("usage", "usage_metadata", "token_usage", "meta", "amazon-bedrock-invocation_metrics")
 # Ollama, Bedrock's Titan and watsonx's embeddings have counts among the reply's own fields.
 _LOOSE_COUNTS = (
-    "prompt_eval_count",
-    "prompt_eval_cached_count",
-    "eval_count",
-    "input_text_token_count",
-    "input_token_count",
+    *("prompt_eval_count", "prompt_eval_cached_count", "eval_count"),
+    *("input_text_token_count", "input_token_count"),
 )
-
-_MODELS = Paths(
-    "model", "model_id", "model_version", "model_name", "trace.prompt_router.invoked_model_id"
+_MODELS = (
+    *("model", "model_id", "model_version", "model_name"),
+    "trace.prompt_router.invoked_model_id",
 )
 _MODEL_PREFIX = re.compile(r"^(models/|arn:[^/]*(foundation-model|inference-profile)/)")
-_IDS = Paths("id", "response_id", "generation_id")
-_TIERS = Paths("service_tier", "service_tier.type", "performance_config.latency")
-_BLOCKS = Paths("content", "content_block")
-_VERTEX_COUNTS = Paths("predictions.embeddings.statistics.token_count")
-_CHOICES = Paths("choices", "candidates")
-# Only Azure sends these, and there the name asked for is a deployment's.
-_AZURE_FIELDS = ("prompt_filter_results", "content_filters")
+_TIERS = ("service_tier", "service_tier.type", "performance_config.latency")
+_CHOICES = ("choices", "candidates", "output", "output.choices")
+_OPENING_EVENTS = ("message_start", "response.created", "response.in_progress")
 
 _TIER_HEADERS = (
     "x-gemini-service-tier",
@@ -48,41 +41,26 @@ _COUNT_HEADERS = {
     "x-amzn-bedrock-cache-read-input-token-count": "cache_read_input_token_count",
     "x-amzn-bedrock-cache-write-input-token-count": "cache_write_input_token_count",
 }
-_COST_HEADER = "x-litellm-response-cost"
-_ID_HEADER = "x-amzn-requestid"
-_AZURE_HEADERS = ("azureml-model-session", "x-ms-deployment-name")
+# Only Azure sends these, and there the name asked for is a deployment's.
+_AZURE_HEADERS = {"azureml-model-session", "x-ms-deployment-name"}
+_AZURE_FIELDS = {"prompt_filter_results", "content_filters"}
 
 _MOST_REFUSERS = 16
-_GUARDRAIL_ACTION = "amazon-bedrock-guardrail_action"
 # An embedding model has prices of its own for these, which no rate states.
 _OTHER_MEDIA = re.compile(r"\.(video|document)")
 
-# What shows in an event's JSON that it is worth parsing: a field's name, and how its value starts.
-_SIGNS = {
-    **dict.fromkeys(_USAGE, r"\{"),
-    "finish_reason": '"',
-    "bytes": '"',
-    "background": "true",
-    "eval_count": "",
-    "billed_units": "",
-    "stop_reason": '"guardrail',
-    **dict.fromkeys(("grounding_metadata", "url_context_metadata", "code_execution_result"), ""),
-    "executed_tools": r"\[",
-}
-
-
-def _pattern_of(name: str, value_start: str) -> str:
-    in_snake_or_camel_case = re.sub(r"_(.)", r"(?i:_?\1)", name)
-    return rf'{in_snake_or_camel_case}"\s*:\s*{value_start}'
-
-
-# A block of the type "fallback" shows in a value, and not in a name.
-_ALTERNATIVES = [*(_pattern_of(name, start) for name, start in _SIGNS.items()), 'fallback"']
-# This is searched for in every chunk, and matching the first letter apart halves that time. It also
-# lets a few other names through, whose events are then parsed for nothing.
-_FIRST_LETTERS = "".join(each[0] for each in _ALTERNATIVES)
-_OTHER_LETTERS = "|".join(each[1:] for each in _ALTERNATIVES)
-_MATTERS = re.compile(f'"[{_FIRST_LETTERS}](?:{_OTHER_LETTERS})'.encode())
+# What shows in the JSON of a stream's event that it is worth parsing. This is searched for in every
+# chunk, and is twice as fast if each alternative starts with a plain letter.
+_MATTERS = re.compile(
+    rb"""
+    "(?: usage (_?[mM]etadata)? "\s*:\s*\{ | token_?[uU]sage "\s*:\s*\{ | meta "\s*:\s*\{
+    | amazon-bedrock-invocation | eval_?[cC]ount | billed_?[uU]nits | bytes "\s*:\s*"
+    | finish_?[rR]eason "\s*:\s*" | stop_?[rR]eason "\s*:\s*"guardrail
+    | background "\s*:\s*true | fallback" | executed_?[tT]ools "\s*:\s*\[
+    | grounding_?[mM]etadata | url_?[cC]ontext_?[mM]etadata | code_?[eE]xecution_?[rR]esult )
+    """,
+    re.VERBOSE,
+)
 
 
 def read_reply(body: Any, asked: str = "", is_deployment: bool = False) -> Reply:
@@ -115,61 +93,45 @@ class ReplyReader:
     ) -> None:
         self.kind = kind
         self.has_early_counts = False
+        self._asked = asked
         self._choices = choices
         self._finished_choices: set[float] = set()
-        self._asked = asked
-        self._is_deployment = is_deployment
-        self._model = ""
-        self._id = ""
+        self._said = Reply(is_deployment=is_deployment)  # All of the reply but its counts.
         self._usage: dict[str, Any] = {}
+        self._tiers: list[Any] = []
         self._header_tiers: list[str] = []
         self._cost_in_header: float | None = None
-        self._tiers: list[Any] = []
         self._tools = ToolUse()
         self._billed_refusers: set[str] = set()
-        self._is_waived_refusal = False
         self._is_blocked = False
         self._has_failed = False
         self._has_output = False
-        self._sees_the_start = False
         self._is_http_reply = False  # A framework also hands over bodies of errors that are billed.
         self._is_whole = False
-        self._is_document = False
-        self._is_running = False
-        self._is_queued = False
-        self._doubt = ""
 
     def note_headers(self, headers: Mapping[str, str]) -> None:
+        given = {str(name).lower(): value for name, value in headers.items()}
         self._is_http_reply = True
-        for given_name, value in headers.items():
-            name = str(given_name).lower()
-            if name in _COUNT_HEADERS:
-                self._usage[_COUNT_HEADERS[name]] = value
-            elif name in _TIER_HEADERS:
-                self._header_tiers.append(value)
-            elif name in _AZURE_HEADERS:
-                self._is_deployment = True
-            elif name == _ID_HEADER:
-                self._id = value
-            elif name == _COST_HEADER:
-                self._cost_in_header = amount(value)
+        self._usage = {count: given[key] for key, count in _COUNT_HEADERS.items() if key in given}
+        self._header_tiers = [given[name] for name in _TIER_HEADERS if name in given]
+        self._cost_in_header = amount(given.get("x-litellm-response-cost"))
+        self._said.id = given.get("x-amzn-requestid", "")
+        self._said.is_deployment |= not _AZURE_HEADERS.isdisjoint(given)
 
     def wants(self, raw: bytes) -> bool:
         """Whether to feed a stream's event. Most tell nothing, and need not be parsed.
 
         An error is free only before any output, so all are wanted until the model has begun.
         """
-        self._sees_the_start = True
         return not self._has_output or _MATTERS.search(raw) is not None
 
     def read_whole(self, body: Any) -> Reply:
-        self._is_whole = not _is_event(body)
-        self._is_document = not isinstance(body, list)
         # Gemini's streams without server-sent events are one JSON list of events.
-        for event in body if isinstance(body, list) else [body]:
+        for event in body[:-1] if isinstance(body, list) else ():
             self.feed(event)
+        self._is_whole = not _is_event(body)
+        self.feed(body[-1] if isinstance(body, list) and body else body)
         reply = self.reply()
-        reply.is_running &= not self._is_whole
         # A stream's headers are sent before its cost is known, so only here do they count.
         if self._cost_in_header is not None and self._is_whole:
             usage = reply.usage or CallUsage()
@@ -184,96 +146,97 @@ class ReplyReader:
 
     def feed(self, event: Any) -> None:
         try:
-            outer = given_fields(unwrap(event))
-            parts = [outer]
-            for name in _ENVELOPES:
-                if name in outer:
-                    parts.append(given_fields(outer[name]))
-            # Bedrock's last event is called metadata. Elsewhere that holds the user's own labels.
-            if "metadata" in outer and fields_of(part(outer["metadata"], "usage")):
-                parts.append(given_fields(outer["metadata"]))
-            self._note_finished_choices(outer)
-            self._has_failed |= outer.get("type") in ("error", "response.failed")
-            self._has_failed |= bool(outer.get("error"))
-            # The one document of a whole reply is searched for output only if it has an error.
-            if not self._has_output and (self._has_failed or not self._is_document):
-                self._has_output = shows_output(outer)
-            for fields in parts:
-                self._note_names(fields)
-                self._tools.note(fields)
-                self._note_refusals(fields)
-                self._note_usage(fields, outer)
+            self._note_event(given_fields(unwrap(event)))
         except Exception:
-            self._doubt = "a part of its reply could not be read."
+            self._said.doubt = "a part of its reply could not be read."
 
     def reply(self) -> Reply:
         """What the events so far add up to."""
-        searches = self._tools.searches(self._model or self._asked)
+        said = self._said
         try:
-            tiers = self._tiers + self._header_tiers
-            counts = self._tools.billed_part(self._usage)
+            searches = self._tools.searches(said.model or self._asked)
+            counts, tiers = self._tools.billed_part(self._usage), self._tiers + self._header_tiers
             reply = read_counts(counts, tiers, searches, self._billed_refusers)
         except Exception:
             reply = Reply(doubt="its usage could not be read.")
         if self._came_to_nothing(reply):
-            return Reply(CallUsage(), self._model, self._id, is_unbilled=True)
+            return Reply(CallUsage(), said.model, said.id, is_unbilled=True)
         reply = self._tools.added_to(reply)
-        usage = reply.usage
-        if usage and self._is_running:
-            usage = usage._replace(stated_cost=None)  # It leaves out the rest of the stream.
-        if usage and self.kind in ("embedding", "rerank"):
-            usage = _as_embedding(usage)
-            reply.unknown_fields += _other_media_in(self._usage)
-        reply.usage = usage
-        reply.model = reply.model or self._model
-        reply.id = self._id
-        reply.doubt = reply.doubt or self._doubt
-        reply.is_running = self._is_running
-        reply.is_queued = self._is_queued and usage is None
-        reply.is_unbilled = self._is_waived_refusal and not (usage and usage.output_tokens)
-        reply.is_deployment = self._is_deployment
+        reply.model, reply.id = reply.model or said.model, said.id
+        reply.doubt = reply.doubt or said.doubt
+        reply.is_deployment = said.is_deployment
+        reply.is_running = said.is_running and not self._is_whole
+        reply.is_queued = said.is_queued and reply.usage is None
+        reply.is_unbilled = said.is_unbilled and not (reply.usage and reply.usage.output_tokens)
+        if reply.usage and said.is_running:
+            reply.usage = reply.usage._replace(stated_cost=None)  # It leaves out the stream's rest.
+        if reply.usage and self.kind in ("embedding", "rerank"):
+            reply.usage = _as_embedding(reply.usage)
+            counted = [path for path, value in flatten(self._usage).items() if amount(value)]
+            reply.unknown_fields += tuple(filter(_OTHER_MEDIA.search, counted))
         return reply
 
     def _came_to_nothing(self, counted: Reply) -> bool:
         """Whether it is an error before any output, or a prompt that a guardrail blocked."""
         usage = counted.usage or CallUsage()
-        if counted.doubt or self._doubt or counted.passes or usage.stated_cost:
+        if counted.doubt or self._said.doubt or counted.passes or usage.stated_cost:
             return False
         if self._is_blocked:
             # A reply that was blocked is billed, and only its counts tell the two apart.
             return (self._is_whole or bool(self._usage)) and not usage.output_tokens
         # Anthropic's opening counts are no bill, but an error's own counts are.
-        has_no_bill = self._is_running or not usage.input_tokens + usage.output_tokens
-        has_seen_all = self._is_http_reply and (self._is_whole or self._sees_the_start)
-        return self._has_failed and has_no_bill and has_seen_all and not self._has_output
+        has_no_bill = self._said.is_running or not usage.input_tokens + usage.output_tokens
+        return self._has_failed and self._is_http_reply and has_no_bill and not self._has_output
 
     @property
     def _is_finished(self) -> bool:
         return self._is_whole or len(self._finished_choices) >= self._choices
 
-    def _note_finished_choices(self, event: Mapping[str, Any]) -> None:
-        if self._is_finished:
-            return
-        # Some servers repeat a choice's reason, so each choice counts once, by its index.
-        for choice in [event, *_CHOICES.values(event)]:
-            if any(values_at(choice, "finish_reason")):
-                self._finished_choices.add(amount(part(choice, "index")) or 0)
+    def _note_event(self, event: Mapping[str, Any]) -> None:
+        if not self._is_finished:
+            # Some servers repeat a choice's reason, so each choice counts once, by its index.
+            for choice in (event, *values_at(event, *_CHOICES)):
+                if text_at(choice, "finish_reason") not in ("", "null"):  # "null" is DashScope's.
+                    self._finished_choices.add(amount(part(choice, "index")) or 0)
+        if event.get("error") or event.get("type") in ("error", "response.failed"):
+            self._has_failed = True
+        # A whole reply is searched for output only if it has an error.
+        if not self._has_output and (self._has_failed or not self._is_whole):
+            self._has_output = shows_output(event)
+        parts = [event, *(given_fields(event[name]) for name in _ENVELOPES if name in event)]
+        # Bedrock's last event is called metadata. Elsewhere that holds the user's own labels.
+        if "metadata" in event and fields_of(part(event["metadata"], "usage")):
+            parts.append(given_fields(event["metadata"]))
+        for fields in parts:
+            self._note_names(fields)
+            self._tools.note(fields)
+            self._note_refusals(fields)
+            self._note_usage(_usage_in(fields), event)
 
     def _note_names(self, fields: Mapping[str, Any]) -> None:
-        self._model = _MODEL_PREFIX.sub("", _MODELS.text(fields)) or self._model
-        self._id = self._id or _IDS.text(fields)
-        self._is_deployment |= not fields.keys().isdisjoint(_AZURE_FIELDS)
-        self._tiers = _TIERS.values(fields) or self._tiers
+        said = self._said
+        said.model = _MODEL_PREFIX.sub("", text_at(fields, *_MODELS)) or said.model
+        said.id = said.id or text_at(fields, "id", "response_id", "generation_id")
+        said.is_deployment |= not _AZURE_FIELDS.isdisjoint(fields)
+        self._tiers = values_at(fields, *_TIERS) or self._tiers
         if "status" in fields:
-            is_open = fields["status"] in ("queued", "in_progress")
-            is_job = fields["status"] == "queued" or fields.get("background") is True
-            self._is_queued = is_open and is_job
+            is_running_job = fields["status"] == "in_progress" and fields.get("background") is True
+            said.is_queued = fields["status"] == "queued" or is_running_job
 
-    def _note_usage(self, fields: Mapping[str, Any], event: Mapping[str, Any]) -> None:
-        usage = _usage_in(fields)
+    def _note_refusals(self, fields: Mapping[str, Any]) -> None:
+        self._is_blocked |= fields.get("stop_reason") == "guardrail_intervened"
+        self._is_blocked |= fields.get("amazon-bedrock-guardrail_action") == "INTERVENED"
+        if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
+            self._said.is_unbilled = text_at(fields, "stop_details.category") not in BILLED_REFUSALS
+        for block in values_at(fields, "content", "content_block"):
+            is_billed = text_at(block, "trigger.category") in BILLED_REFUSALS
+            if is_billed and len(self._billed_refusers) < _MOST_REFUSERS:
+                self._billed_refusers.add(text_at(block, "from.model", "from_.model"))
+
+    def _note_usage(self, usage: dict[str, Any], event: Mapping[str, Any]) -> None:
         if not usage:
             return
-        if self._usage and not has_counts(usage) and has_counts(self._usage):
+        if self._usage and not shape_of(usage) and shape_of(self._usage):
             usage = self._usage | usage  # Groq has statistics of its hardware under this name too.
         elif event.get("type") == "message_delta":
             usage = _updated(self._usage, usage)
@@ -282,28 +245,17 @@ class ReplyReader:
         elif self._usage and "billed_units" not in usage and not any(map(amount, usage.values())):
             return  # Some servers follow the real counts with zeros.
         self._usage = usage
-        self._is_running = self._is_running_total(event, usage)
+        self._said.is_running = self._is_running_total(event, usage)
         self.has_early_counts = "choices" in event and not self._is_finished
 
     def _is_running_total(self, event: Mapping[str, Any], usage: Mapping[str, Any]) -> bool:
-        if event.get("type") in ("message_start", "response.created", "response.in_progress"):
+        if event.get("type") in _OPENING_EVENTS:
             return True
         if self._is_finished:
             return False
         if event.get("choices"):
             return bool(output_text(event)) or not usage.get("completion_tokens")
-        return "candidates" in event
-
-    def _note_refusals(self, fields: Mapping[str, Any]) -> None:
-        self._is_blocked |= fields.get("stop_reason") == "guardrail_intervened"
-        self._is_blocked |= fields.get(_GUARDRAIL_ACTION) == "INTERVENED"
-        if fields.get("stop_reason") == "refusal" and "stop_details" in fields:
-            category = text_at(fields["stop_details"], "category")
-            self._is_waived_refusal = category not in BILLED_REFUSALS
-        for block in _BLOCKS.values(fields):
-            is_billed = text_at(block, "trigger.category") in BILLED_REFUSALS
-            if is_billed and len(self._billed_refusers) < _MOST_REFUSERS:
-                self._billed_refusers.add(text_at(block, "from.model", "from_.model"))
+        return "candidates" in event or is_dashscopes(event)
 
 
 def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -313,8 +265,7 @@ def _usage_in(fields: Mapping[str, Any]) -> dict[str, Any]:
             usage = {"billed_units": usage["billed_units"]} if "billed_units" in usage else {}
         if usage:
             return usage
-    vertex_counts = _VERTEX_COUNTS.values(fields)
-    if vertex_counts:
+    if vertex_counts := values_at(fields, "predictions.embeddings.statistics.token_count"):
         return {"total_tokens": sum(vertex_counts)}
     return {name: fields[name] for name in _LOOSE_COUNTS if name in fields}
 
@@ -327,20 +278,14 @@ def _updated(opening: Mapping[str, Any], closing: Mapping[str, Any]) -> dict[str
 
 
 def _as_embedding(usage: CallUsage) -> CallUsage:
-    tokens = usage.input_tokens + usage.output_tokens
     return CallUsage(
-        embedding_tokens=tokens,
+        embedding_tokens=usage.input_tokens + usage.output_tokens,
         audio_input_tokens=usage.audio_input_tokens,
         image_input_tokens=usage.image_input_tokens,
         searches=usage.searches,
         service_tiers=usage.service_tiers,
         stated_cost=usage.stated_cost,
     )
-
-
-def _other_media_in(usage: Mapping[str, Any]) -> tuple[str, ...]:
-    counted = [path for path, value in flatten(usage).items() if amount(value)]
-    return tuple(filter(_OTHER_MEDIA.search, counted))
 
 
 def _is_event(body: Any) -> bool:

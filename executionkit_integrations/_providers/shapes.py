@@ -15,7 +15,7 @@ class Shape:
     """Where one kind of usage object keeps its counts.
 
     Attributes:
-        markers: Paths or their first names. An object takes the first shape whose marker it has.
+        markers: Names of fields. An object takes the first shape of which it has a marker.
         counts: For each field of `CallUsage`, its path.
         total: Input plus output, against which the counts are checked.
         total_may_hide_thinking: Whether a larger total means output that has no count of its own.
@@ -32,9 +32,14 @@ class Shape:
     harmless: tuple[str, ...] = ()
 
     @cached_property
-    def known_paths(self) -> frozenset[str]:
-        terms = re.split(r"[|+]", "|".join(self.counts.values()))
-        return frozenset((*terms, self.total, *self.harmless))
+    def sums(self) -> list[tuple[str, list[str]]]:
+        """Each way to work out a count, in order: the count's name, and the paths to add up."""
+        formulas = self.counts.items()
+        return [(name, way.split("+")) for name, ways in formulas for way in ways.split("|")]
+
+    @cached_property
+    def known_paths(self) -> set[str]:
+        return {self.total, *self.harmless, *(path for _, paths in self.sums for path in paths)}
 
 
 _SEARCHES = (
@@ -152,7 +157,8 @@ SHAPES = (
             "input_tokens": "input_tokens+cache_read_input_tokens"
             "+cache_creation_input_tokens+cache_write_input_tokens",
             "output_tokens": "output_tokens",
-            "cache_read_tokens": "cache_read_input_tokens",
+            # The second name is DashScope's, whose input does include the cache.
+            "cache_read_tokens": "cache_read_input_tokens|prompt_tokens_details.cached_tokens",
             "cache_write_tokens": "cache_creation_input_tokens+cache_write_input_tokens",
             "cache_write_1h_tokens": "cache_creation.ephemeral_1h_input_tokens"
             "|cache_details.1h.input_tokens",

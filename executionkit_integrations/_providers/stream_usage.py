@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from .apis import Api
+from .apis import COMPLETIONS, OPENAI_CHAT, Api
 from .fields import fields_of, values_at
 
 # These report it unasked, and Mistral rejects the option.
@@ -17,7 +17,7 @@ _NAMES_THE_OPTION = re.compile(rb"stream_?options|include_?usage", re.IGNORECASE
 
 def with_stream_usage(api: Api, host: str, body: Mapping[str, Any]) -> dict[str, Any] | None:
     """A copy of the body that asks for usage. None if there is no need, or the user chose."""
-    if not (api.reports_usage_on_request and body.get("stream") is True):
+    if body.get("stream") is not True or api not in (OPENAI_CHAT, COMPLETIONS):
         return None
     options = fields_of(body.get("stream_options"))
     if options.get("include_usage") is not None or host.endswith(_HOSTS_THAT_ALWAYS_REPORT):

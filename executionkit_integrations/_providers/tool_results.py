@@ -1,59 +1,41 @@
 """Which tools' results a chat request brings to the model for the first time."""
 
-from collections.abc import Iterable
-from itertools import takewhile
 from typing import Any
 
-from .fields import fields_of, text_at, values_at
+from .fields import fields_of, part, text_at, values_at
 
-_HISTORIES = ("messages", "input", "contents")
 # Where a message names the tools that it calls: OpenAI, Ollama and Cohere; Bedrock; Gemini.
 _CALLS = (
     *("tool_calls.function.name", "tool_calls.custom.name", "function_call.name"),
     *("content.tool_use.name", "parts.function_call.name"),
 )
-_RESULTS = ("content.tool_result", "parts.function_response")
+# Anthropic's blocks and the Responses API's items say by their type that they are calls.
+_TYPES_OF_CALLS = ("function_call", "custom_tool_call", "tool_use")
 
 
 def new_tool_results(body: object) -> tuple[str, ...]:
-    """The names of the tools whose results follow the last assistant message, each once.
+    """The names of the tools that the model's last reply called, each once.
 
-    The APIs want every call answered, so these are the tools that this message called. Where the
-    provider keeps that message, the request does not name them.
+    The APIs want every call answered, so their results follow that reply. Where the provider keeps
+    the reply, the request does not name them.
     """
     fields = fields_of(body)
-    lists = [fields[name] for name in _HISTORIES if isinstance(fields.get(name), list)]
-    history = lists[0] if lists else []
-    new = list(takewhile(lambda message: not _is_the_models(message), reversed(history)))
-    if not any(map(_holds_a_result, new)):
-        return _once(values_at(fields, "tool_results.call.name"))  # Cohere's first API.
-    # On the Responses API, each call is an item of its own.
-    last_reply = list(takewhile(_is_the_models, reversed(history[: -len(new)])))
-    return _once(name for message in reversed(last_reply) for name in _tools_called_by(message))
-
-
-def _is_the_models(message: Any) -> bool:
-    kind = text_at(message, "type")
-    is_item = kind.endswith("_call") or kind == "reasoning"
-    return is_item or text_at(message, "role") in ("assistant", "model")
-
-
-def _holds_a_result(message: Any) -> bool:
-    return (
-        text_at(message, "role") in ("tool", "function")
-        or text_at(message, "type").endswith("_call_output")
-        or "tool_result" in values_at(message, "content.type")
-        or any(values_at(message, path) for path in _RESULTS)
-    )
-
-
-def _tools_called_by(message: Any) -> list[Any]:
-    names = [name for path in _CALLS for name in values_at(message, path)]
-    for block in [message, *values_at(message, "content")]:
-        if text_at(block, "type") in ("function_call", "custom_tool_call", "tool_use"):
-            names.append(text_at(block, "name"))
-    return names
-
-
-def _once(names: Iterable[Any]) -> tuple[str, ...]:
+    history = fields.get("messages") or fields.get("input") or fields.get("contents")
+    names = values_at(fields, "tool_results.call.name")  # Cohere's first API.
+    for message in _last_reply(history) if isinstance(history, list) else ():
+        names += values_at(message, *_CALLS)
+        blocks = [message, *values_at(message, "content")]
+        names += [part(each, "name") for each in blocks if part(each, "type") in _TYPES_OF_CALLS]
     return tuple(dict.fromkeys(name for name in names if name and isinstance(name, str)))
+
+
+def _last_reply(history: list[Any]) -> list[Any]:
+    """On the Responses API a reply is several items, as each call is one."""
+    reply: list[Any] = []
+    for message in reversed(history[:-1]):  # A reply that ends the history has no results yet.
+        is_item = text_at(message, "type").endswith(("_call", "reasoning"))
+        if is_item or part(message, "role") in ("assistant", "model"):
+            reply.insert(0, message)
+        elif reply:
+            break
+    return reply

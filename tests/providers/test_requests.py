@@ -68,6 +68,7 @@ def test_a_real_clients_request_is_known_by_its_sdk_and_takes_a_limit(provider, 
         ("shop.cloudapp.azure.com", "/images/generations", None, False),
         ("notopenai.com", "/v1/sessions", {}, False),
         ("localhost", "/v1/models/fraud:predict", {"instances": []}, False),
+        ("adb-1.2.azuredatabricks.net", "/serving-endpoints/m/invocations", {}, True),
         ("localhost", CHAT, {"model": "llama", "messages": []}, True),
         ("api.openai.com", "/v1/audio/transcriptions", None, True),
         ("bedrock-runtime.us-east-1.amazonaws.com", "/model/m/invoke", {}, True),
@@ -110,11 +111,11 @@ def test_a_path_alone_is_no_evidence(host, path, body, is_a_models):
 )
 def test_a_limit_is_set_as_its_provider_takes_it(host, path, body, added):
     assert limited(path, body, 9, host) == body | added
-    assert (limits.lowest_limit(find_api(path), body) is None) == (not added)
+    assert (limits.lowest_limit(find_api(path), Options(body)) is None) == (not added)
 
 
 def test_a_limit_that_is_zero_or_implied_is_known():
-    assert limits.output_limit(find_api(MESSAGES), {"max_tokens": 0}) == 0
+    assert limits.output_limit(find_api(MESSAGES), Options({"max_tokens": 0})) == 0
     completion = {"model": "gpt-3.5-turbo-instruct"}
     assert limited("/v1/completions", completion, 4096) == completion
 
@@ -122,7 +123,7 @@ def test_a_limit_that_is_zero_or_implied_is_known():
 def test_each_fallback_is_reserved_for_and_lowered():
     fallbacks = [{"model": "dear", "max_tokens": 8000}, {"model": "unlisted"}]
     body = {"model": "cheap", "max_tokens": 100, "fallbacks": fallbacks}
-    assert limits.output_limit(find_api(MESSAGES), body) == 8000
+    assert limits.output_limit(find_api(MESSAGES), Options(body)) == 8000
     lowered = [{"model": "dear", "max_tokens": 500}, {"model": "unlisted"}]
     assert limited(MESSAGES, body, 500) == body | {"fallbacks": lowered}
     rates = {"cheap": Rates(input=0, output=1e-12), "dear": Rates(input=0, output=10e-12)}

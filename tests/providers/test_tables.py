@@ -18,6 +18,8 @@ from executionkit_integrations._providers.replies import ReplyReader, read_reply
 from executionkit_integrations.langchain import LangChainCostHandler
 
 VERTEX = "/v1/projects/p/locations/l/publishers"
+DATABRICKS = "/serving-endpoints/m/invocations"
+DASHSCOPE = "/api/v1/services/aigc/text-generation/generation"
 LONG = "x" * 50_000
 
 
@@ -101,6 +103,7 @@ def test_free_apis_are_not_listed(path):
         ("/v1/projects/p/locations/l/tuningJobs", {}),
         (f"{VERTEX}/google/models/veo-3:predictLongRunning", {}),
         ("/model-customization-jobs", {}),
+        (DATABRICKS, {"input": [{"role": "user", "content": "Hi"}]}),
     ],
 )
 def test_paid_apis_that_no_rate_fits_are_known(path, body):
@@ -206,35 +209,73 @@ def test_embeddings_and_rerankers_are_read(kind, body, usage):
     assert (reply.usage, reply.doubt, reply.unknown_fields) == (usage, "", ())
 
 
-@pytest.mark.parametrize(
-    ("path", "body", "reply"),
-    [
-        ("/embed", {"model": "m", "inputs": [{"text": "a"}]}, {"usage": {"total_tokens": 7}}),
-        (
-            "/v1/embedding/text",
-            {"model": "m", "texts": ["a"]},
-            {"usage": {"prompt_tokens": 7, "total_tokens": 7}},
-        ),
-        (
-            "/api/v1/services/embeddings/text-embedding/text-embedding",
-            {"model": "m", "input": {"texts": ["a"]}},
-            {"usage": {"total_tokens": 7}},
-        ),
-        ("/ml/v1/text/embeddings", {"model_id": "m", "inputs": ["a"]}, {"input_token_count": 7}),
-        (
-            "/ml/v1/text/chat",
-            {"model_id": "m", "messages": []},
-            {"model_id": "m", "model_version": "3.3.0", "usage": {"prompt_tokens": 7}},
-        ),
-    ],
-    ids=["Pinecone", "Nomic", "DashScope", "watsonx embeddings", "watsonx chat"],
-)
-def test_a_direct_request_is_charged(path, body, reply):
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, json=reply))
-    handler = LangChainCostHandler(rates={"m": Rates(input=1e-4, output=0)})
-    with handler, httpx.Client(transport=transport) as client:
-        client.post(f"http://127.0.0.1{path}", json=body)
-    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.0007, 0)
+def tracker_after(path, body, response):
+    """After one direct request to the model "m", whose input costs 1e-4 and output 1e-3."""
+    handler = LangChainCostHandler(rates={"m": Rates(input=1e-4, output=1e-3, cache_read=0)})
+    with handler, httpx.Client(transport=httpx.MockTransport(lambda _: response)) as client:
+        headers = {"user-agent": "databricks-sdk-py/1"} if path == DATABRICKS else {}
+        client.post(f"http://127.0.0.1{path}", json=body, headers=headers)
+    return handler.tracker
+
+
+PROMPT_OF_7 = {"usage": {"prompt_tokens": 7, "total_tokens": 7}}
+TOTAL_OF_7 = {"usage": {"total_tokens": 7}}
+RANKING = {"model": "m", "query": {"text": "a"}, "passages": [{"text": "b"}]}
+DIRECT = {
+    "Pinecone": ("/embed", {"model": "m", "inputs": [{"text": "a"}]}, TOTAL_OF_7),
+    "Nomic": ("/v1/embedding/text", {"model": "m", "texts": ["a"]}, PROMPT_OF_7),
+    "DashScope embeddings": (
+        "/api/v1/services/embeddings/text-embedding/text-embedding",
+        {"model": "m", "input": {"texts": ["a"]}},
+        TOTAL_OF_7,
+    ),
+    "DashScope chat": (
+        DASHSCOPE,
+        {"model": "m", "input": {"prompt": "a"}},
+        {"usage": {"input_tokens": 9, "prompt_tokens_details": {"cached_tokens": 2}}},
+    ),
+    "watsonx embeddings": (
+        "/ml/v1/text/embeddings",
+        {"model_id": "m", "inputs": ["a"]},
+        {"input_token_count": 7},
+    ),
+    "watsonx chat": (
+        "/ml/v1/text/chat",
+        {"model_id": "m", "messages": []},
+        {"model_version": "3.3.0", "model_id": "m", **PROMPT_OF_7},
+    ),
+    "Databricks chat": (DATABRICKS, {"messages": []}, PROMPT_OF_7),
+    "Databricks embeddings": (DATABRICKS, {"input": ["a"]}, PROMPT_OF_7),
+    "NVIDIA's own ranking": ("/v1/retrieval/nvidia/m/reranking", RANKING, PROMPT_OF_7),
+    "NVIDIA's ranking server": ("/v1/ranking", RANKING, PROMPT_OF_7),
+}
+
+
+@pytest.mark.parametrize("api", DIRECT)
+def test_a_direct_request_is_charged(api):
+    path, body, reply = DIRECT[api]
+    tracker = tracker_after(path, body, httpx.Response(200, json=reply))
+    assert (tracker.total_cost, tracker.estimated_part) == (0.0007, 0)
+
+
+def test_a_users_own_model_at_databricks_passes_untouched():
+    tracker = tracker_after(DATABRICKS, {"dataframe_records": [{}]}, httpx.Response(200, json={}))
+    assert not list(tracker.calls())
+
+
+@pytest.mark.filterwarnings("ignore:.*ended before its last count")
+@pytest.mark.parametrize("has_choices", [False, True])
+@pytest.mark.parametrize(("ending", "estimated"), [("stop", 0), ("null", 0.0037)])
+def test_dashscopes_stream_is_exact_once_it_has_finished(has_choices, ending, estimated):
+    events = ""
+    for tokens, reason in enumerate(["null", "null", ending], 1):
+        output = {"text": "word " * tokens, "finish_reason": reason}  # It repeats all the text.
+        usage = {"input_tokens": 7, "output_tokens": tokens}
+        event = {"output": {"choices": [output]} if has_choices else output, "usage": usage}
+        events += f":HTTP_STATUS/200\ndata:{json.dumps(event | {'request_id': '1'})}\n\n"
+    response = httpx.Response(200, text=events, headers={"content-type": "text/event-stream"})
+    tracker = tracker_after(DASHSCOPE, {"model": "m", "input": {"prompt": "a"}}, response)
+    assert (tracker.total_cost, tracker.estimated_part) == (0.0037, estimated)
 
 
 def test_bedrocks_invoke_model_is_read_from_its_headers_or_its_last_event():
