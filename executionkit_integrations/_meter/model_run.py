@@ -52,6 +52,7 @@ class ModelRun(Run):
         if wrapper:
             self.scope = scope.within(wrapper.scope)
         self.request = request
+        self.may_cut = self.cuts_streams and not self.scope.keeps_replies
         self.is_stream = False  # If it is, the run reports the text that it streams to its call.
         self.sends_http = False  # Whether the model spends only through requests that we can see.
         self.takes_usage_chunk = False  # Whether it can read a chunk that holds only the usage.
@@ -151,13 +152,14 @@ class ModelRun(Run):
         self._is_admitted = True
         if self.is_stream:
             self._reader.starts_here()
+            call.is_sent_later = self.sends_http and self.scope.is_watched
         for place in self.scope.places if call.is_free else ():
             place.note_free_call()
         if call.is_lowered:
             self.lower_limit(call.output_limit)
 
     def _as_ours(self, call: Call) -> Call:
-        call.is_in_run = True
+        call.is_in_run, call.is_sent_later = True, False
         call.reader = self._reader if self.is_stream else None
         return call
 
@@ -204,15 +206,11 @@ class ModelRun(Run):
 
     def resume(self) -> Token[Any]:
         self._reader.come()
-        if not self._has_given_a_chunk and (call := self.reservation):
-            call.is_unsent = False
         return super().resume()
 
     def pause(self, token: Token[Any]) -> None:
         super().pause(token)
         self._reader.leave()
-        if self.is_stream and not self._has_given_a_chunk and (call := self.reservation):
-            call.is_unsent = self.sends_http and self.scope.is_watched and not call.price.is_strict
 
     def saw(self, chunk: Any) -> None:
         if self._is_given_up:
@@ -228,10 +226,6 @@ class ModelRun(Run):
         self._is_given_up = is_broken
         if is_broken and self.is_open and self._reader.left_at is not None:
             self.broke(GeneratorExit())
-
-    @property
-    def may_cut(self) -> bool:
-        return self.cuts_streams and not self.scope.keeps_replies
 
     # 4. The end.
 

@@ -93,7 +93,7 @@ class Reservation:
         self.enclosing: Sequence[Reservation] = ()
         self.reader: Reader | None = None
         self.readers_here: tuple[object, ...] = ()
-        self.is_unsent = False  # Whether it is a stream's, whose request goes at the first read.
+        self.is_sent_later = False  # Whether its request goes at its stream's first read.
         self.progress_at = 0.0
 
         # The last payer that leads to a budget prices it, so an observer with no rate goes first.
@@ -182,6 +182,12 @@ class Reservation:
         """Whether the other call comes from this stream's async reader, between two chunks."""
         reader = self.reader
         return bool(reader and reader.left_at and reader.reference in other.readers_here)
+
+    @property
+    def is_unsent(self) -> bool:
+        """Whether it is a stream's that nobody has begun to read, and so may give up its room."""
+        is_unread = self.reader is not None and self.reader.left_at is not None
+        return self.is_sent_later and is_unread and not self.price.is_strict
 
     def is_stalled(self, now: float) -> bool:
         if self.is_unsent or (self.reader and self.reader.is_stalled(now)):
