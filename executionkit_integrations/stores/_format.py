@@ -36,8 +36,8 @@ def split(tally: Tally) -> tuple[int, ...]:
 
 def join(numbers: Sequence[int]) -> Tally:
     """The reverse of `split`."""
-    cost_high, cost_low, estimated_high, estimated_low, *counts = numbers
-    return Tally(cost_high * LIMB + cost_low, estimated_high * LIMB + estimated_low, *counts)
+    cost, estimated = numbers[0] * LIMB + numbers[1], numbers[2] * LIMB + numbers[3]
+    return Tally._make((cost, estimated, *numbers[4:]))
 
 
 def balance_from(numbers: Sequence[Any]) -> Balance:
@@ -51,6 +51,7 @@ def balance_from(numbers: Sequence[Any]) -> Balance:
     )
 
 
+@lru_cache(maxsize=1024)
 def keep_until(period: str) -> int | None:
     """When a period's totals, credits and alert marks may go, in seconds since the epoch."""
     if period == ALL_TIME:

@@ -145,6 +145,17 @@ class Entry:
         """Until when a store must know its id, so that a repeat changes nothing."""
         return self.charge.entry_until if self.charge else self.slot.hour + _KNOWN_SECONDS
 
+    def follows(self, stored_revision: int | None, is_open: bool) -> bool:
+        """Whether a store takes it, given what it has under this id. Not for an open entry."""
+        if stored_revision is None:
+            return is_open or self.revision == SETTLED
+        return self.revision > stored_revision
+
+    def shares(self, counted: Collection[str]) -> dict[str, Tally]:
+        """What it adds to each budget, given those in which its earlier revision still counted."""
+        keys = self.tallies if self.revision <= SETTLED else counted
+        return {key: tally for key, tally in self.tallies.items() if key in keys}
+
     def lapsed(self) -> "Entry":
         charge = self.estimate() if self.estimate else None
         return Entry(
@@ -177,6 +188,10 @@ class Write:
     @property
     def is_lapse(self) -> bool:
         return self.entry is not None and self.entry.revision == LAPSED
+
+    def has_room(self, balances: Sequence[Balance]) -> bool:
+        """Whether every limit is kept. There is one balance for each."""
+        return all(map(Limit.is_kept, self.limits, balances))
 
 
 class Outcome(NamedTuple):
