@@ -4,6 +4,10 @@ from .._values.errors import StoreUnavailableError
 from ._format import FORMAT_VERSION
 
 
+class RefusedError(Exception):
+    """Its message is a cause for `unavailable`, with what to do about it."""
+
+
 def unavailable(identity: str, cause: str) -> StoreUnavailableError:
     return StoreUnavailableError(f"The store {identity} cannot be used: {cause.rstrip('.')}.")
 

@@ -11,7 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from executionkit_integrations import CostTracker, StoreUnavailableError
-from executionkit_integrations.stores._sql.sqlite import session, writing
+from executionkit_integrations.stores._sql.sqlite import database, store, writing
 from tests.stores.books import (
     NOW,
     balance,
@@ -33,6 +33,10 @@ def path(tmp_path):
 def run_sql(path, statement):
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         return db.execute(statement).fetchall()
+
+
+def connections(books):
+    return books.store._database._connections
 
 
 def contents(folder):
@@ -112,6 +116,7 @@ def test_an_earlier_file_gains_its_tables_only_when_written_to(path, sqlite_url,
     assert balance(reader, "a") == (7, 0)
     assert dict(reader.budgets()) == {"a": None}
     assert list(reader.journal("a")) == []
+    reader.store.close()
     assert contents(path.parent) == before
 
     writer = books_at(sqlite_url)
@@ -220,7 +225,7 @@ def test_a_credit_waits_for_the_disk_and_a_call_does_not(sqlite_url):
 
     def level_of(change):
         change()
-        return books.store._writer._db.execute("PRAGMA synchronous").fetchone()[0]
+        return connections(books)["writing"].execute("PRAGMA synchronous").fetchone()[0]
 
     normal, full = 1, 2
     assert level_of(lambda: books.credit("a", "a", NOW, 1, "payment")) == full
@@ -228,7 +233,7 @@ def test_a_credit_waits_for_the_disk_and_a_call_does_not(sqlite_url):
 
 
 def test_the_log_is_used_again_and_shrinks_after_a_long_read(path, sqlite_url, monkeypatch):
-    monkeypatch.setattr(session, "LOG_BYTES", limit := 2**19)
+    monkeypatch.setattr(database, "LOG_BYTES", limit := 2**19)
     books, log = books_at(sqlite_url), path.with_name("spend.db-wal")
 
     def log_after(calls):
@@ -245,8 +250,8 @@ def test_the_log_is_used_again_and_shrinks_after_a_long_read(path, sqlite_url, m
 
 
 def test_nobody_can_write_during_a_checkpoint(path, sqlite_url, monkeypatch):
-    monkeypatch.setattr(session, "LOG_BYTES", 0)
-    open_session, errors = session.Session._open, []
+    monkeypatch.setattr(database, "LOG_BYTES", 0)
+    open_plainly, errors = database.Database._open, []
 
     def try_to_write(statement):
         if "wal_checkpoint" in statement:
@@ -257,28 +262,27 @@ def test_nobody_can_write_during_a_checkpoint(path, sqlite_url, monkeypatch):
                     errors.append(str(error))
 
     def open_traced(*arguments):
-        db = open_session(*arguments)
+        db = open_plainly(*arguments)
         db.set_trace_callback(try_to_write)
         return db
 
-    monkeypatch.setattr(session.Session, "_open", open_traced)
+    monkeypatch.setattr(database.Database, "_open", open_traced)
     books = books_at(sqlite_url)
     settle(books, "call", "a", 1)
     assert errors == ["database is locked"]
-    writer = books.store._writer._db
+    writer = connections(books)["writing"]
     assert writer.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
 
 
 def test_a_call_and_a_report_take_as_many_steps_with_many_children(sqlite_url):
     books = books_at(sqlite_url)
-    file = books.store
 
     def steps(call):
         counted = []
         settle(books, f"before {call}", "a", 1)
         rows(books, "a")
-        for each in (file._reader, file._writer, file._lister):
-            each._db.set_progress_handler(lambda: counted.append(1), 1)
+        for each in connections(books).values():
+            each.set_progress_handler(lambda: counted.append(1), 1)
         reserve(books, call, f"a/{call}", 1, most=10**6)
         settle(books, call, f"a/{call}", 1)
         rows(books, "a")
@@ -301,9 +305,9 @@ def test_a_write_does_not_wait_for_the_lock_again_to_copy_the_log(path, sqlite_u
 
         def grown_as_another_process_starts_to_write(_):
             other.execute("BEGIN IMMEDIATE")
-            return session.LOG_BYTES + 1
+            return database.LOG_BYTES + 1
 
-        monkeypatch.setattr(session, "log_size", grown_as_another_process_starts_to_write)
-        monkeypatch.setattr(session._jitter, "random", lambda: pytest.fail("It paused."))
+        monkeypatch.setattr(os.path, "getsize", grown_as_another_process_starts_to_write)
+        monkeypatch.setattr(store._jitter, "random", lambda: pytest.fail("It paused."))
         assert settle(books, "second", "a", 1) == 2
         assert other.in_transaction

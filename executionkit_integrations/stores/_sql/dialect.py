@@ -1,10 +1,16 @@
 """The parts of statements in which the two databases differ, and some that are built on them.
 
-A parameter is `$name`, and a list is passed as JSON. `sqlite/schema.sql` describes the tables.
+A parameter is `$name`, and a list is passed as JSON.
 """
+
+from collections.abc import Sequence
 
 from ..._values.periods import ALL_TIME
 from .limbs import CREDITS, RESERVED, TALLY, listed
+from .tables import TABLES
+
+# A condition on the rows of `spending`.
+IN_TIME = "day BETWEEN $first_day AND $last_day AND ($hour IS NULL OR hour = $hour)"
 
 
 class Dialect:
@@ -28,13 +34,12 @@ class Dialect:
         """A comparison with a budget's, a model's or a step's name that an index can serve."""
         return f"{column} {operator} {value}"
 
-    def in_order(self, column: str) -> str:
-        """What to sort by, for the order of such a name."""
-        return column
-
-    def unique(self, *columns: str) -> str:
-        """The unique index on these columns, as ON CONFLICT names it."""
+    def indexed(self, columns: Sequence[str]) -> str:
+        """These columns as an index has them."""
         return listed(columns)
+
+    def key_of(self, table: str) -> str:
+        return listed(TABLES[table].key)
 
     def items(self, parameter: str) -> str:
         """A table `items` with a row for each of a list's items, in the column `value`."""
@@ -52,13 +57,18 @@ class Dialect:
         budgets = f"SELECT budget FROM totals WHERE {self.in_range()} AND period = '{ALL_TIME}'"
         return self.one_of("budget", budgets)
 
-    def delete_some(self, table: str, key: str, condition: str) -> str:
+    def delete_some(self, table: str, condition: str) -> str:
         """Delete up to `$count` of the rows that meet a condition."""
+        key = self.key_of(table)
         return f"""DELETE FROM {table}
             WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT $count)"""
 
     def same(self, column: str, value: str) -> str:
         return self.compare(column, "=", value)
+
+    def on_conflict(self, table: str) -> str:
+        """Assignments follow it."""
+        return f"ON CONFLICT ({self.key_of(table)}) DO UPDATE SET"
 
     def in_range(self, column: str = "budget") -> str:
         return f"{self.compare(column, '>=', '$first')} AND {self.compare(column, '<=', '$last')}"

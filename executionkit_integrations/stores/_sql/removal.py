@@ -5,20 +5,10 @@ from typing import Any
 
 from .._format import to_json
 from .._types import Clearing
-from .dialect import Dialect
+from .dialect import IN_TIME, Dialect
 from .limbs import CREDITS, TALLY, adding, listed, negated, summed
-from .statement import IN_TIME, Statement, each
+from .tables import BY_AGE, TABLES, Statement, each
 
-# Each table whose rows expire, with its primary key in SQLite.
-_EXPIRING = {
-    "totals": "budget, period",
-    "credits": "budget, period",
-    "spending": "budget, day, hour, model, step",
-    "steps": "root, day, step",
-    "claims": "budget, period, name",
-    "entries": "position",
-    "shares": "budget, time, id",
-}
 _NOTHING_RESERVED = "reserved_high = 0 AND reserved_low = 0"
 
 
@@ -79,7 +69,7 @@ def _subtract_rows(sql: Dialect, period: str, groups: str) -> str:
         WHERE {_in_page(sql)} AND {IN_TIME} GROUP BY {groups}
         HAVING (SELECT true FROM {sql.table("totals")}
             WHERE {sql.same("totals.budget", "spending.budget")} AND period = {period})
-        ON CONFLICT ({sql.unique("budget", "period")}) DO UPDATE SET {adding("totals", TALLY)}"""
+        {sql.on_conflict("totals")} {adding("totals", TALLY)}"""
 
 
 def _subtract_credits(sql: Dialect) -> list[str]:
@@ -88,7 +78,7 @@ def _subtract_credits(sql: Dialect) -> list[str]:
     subtracting = f"""INSERT INTO {credits} (budget, period, {listed(CREDITS)})
         SELECT budget, $period, {summed(CREDITS, negated(CREDITS))} FROM {credits}
         WHERE {_in_page(sql)} AND {sql.among("period", "$periods")} GROUP BY budget
-        ON CONFLICT ({sql.unique("budget", "period")}) DO UPDATE SET {adding("credits", CREDITS)}"""
+        {sql.on_conflict("credits")} {adding("credits", CREDITS)}"""
     is_used_up = "(credits_high < 0 OR credits_high = 0 AND credits_low = 0)"
     return [subtracting, _delete(sql, "credits", f"period = $period AND {is_used_up}")]
 
@@ -101,7 +91,7 @@ def forget_calls(sql: Dialect, is_whole_tree: bool) -> list[str]:
     is_unlisted = f"(SELECT record FROM {entries} WHERE entries.id = shares.id) IS NULL"
     return [
         f"UPDATE {entries} SET record = NULL, run_id = NULL{names} WHERE {some}",
-        sql.delete_some("shares", _EXPIRING["shares"], f"{sql.in_range()} AND {is_unlisted}"),
+        sql.delete_some("shares", f"{sql.in_range()} AND {is_unlisted}"),
         f"SELECT EXISTS (SELECT 1 FROM {shares} WHERE {sql.in_range()})",
     ]
 
@@ -110,8 +100,8 @@ def drop_expired(sql: Dialect) -> list[str]:
     """The last one says whether more is left."""
     expired = f"keep_until <= $now AND keep_until <= CAST({sql.clock} AS BIGINT)"
     drops, is_left = [], []
-    for table, key in _EXPIRING.items():
+    for table in (name for name in TABLES if BY_AGE in TABLES[name].indexes):
         condition = f"{expired} AND {_NOTHING_RESERVED}" if table == "totals" else expired
-        drops.append(sql.delete_some(table, key, condition))
+        drops.append(sql.delete_some(table, condition))
         is_left.append(f"EXISTS (SELECT 1 FROM {sql.table(table)} WHERE {condition})")
     return [*drops, "SELECT " + " OR ".join(is_left)]

@@ -33,9 +33,12 @@ from .._types import (
     subtree,
 )
 from . import removal
-from .dialect import Dialect
+from .dialect import IN_TIME, Dialect
 from .limbs import TALLY, listed, summed
-from .statement import IN_TIME, Rows, Statement, each, indexed_run_id, microseconds
+from .tables import Rows, Statement, each, indexed_run_id, microseconds
+
+# Each purpose has connections of its own, so that no call waits for a report.
+Purpose = Literal["writing", "reading", "listing"]
 
 # A listing reads a page of budgets at a time, and sizes each to take at most about this long.
 _PAGE_SECONDS = 0.25
@@ -54,11 +57,16 @@ class SqlStore(ABC):
 
     @abstractmethod
     def _change(self, root: str | None, *statements: Statement, is_durable: bool = False) -> Rows:
-        """One transaction, serial with the tree's writes. Gives the last statement's rows."""
+        """One transaction, serial with the tree's writes. Gives the last statement's rows.
+
+        Args:
+            is_durable: Wait for the disk. Otherwise a commit outlives its process, but perhaps
+                not a power cut.
+        """
 
     @abstractmethod
-    def _query(self, *queries: Statement, is_listing: bool = False) -> list[Rows]:
-        """Each query's rows, all from one moment. A listing may be slow, and holds up nobody."""
+    def _query(self, purpose: Purpose, *queries: Statement) -> list[Rows]:
+        """Each query's rows, all from one moment."""
 
     @abstractmethod
     def _has_journal(self) -> bool:
@@ -116,7 +124,7 @@ class SqlStore(ABC):
             (self._balances, {"budgets": to_json(budgets), "period": period})
             for period, budgets in budgets_by_period.items()
         ]
-        *results, overdue = self._query(*queries, self._holds(root, "overdue"))
+        *results, overdue = self._query("reading", *queries, self._holds(root, "overdue"))
         balances = {
             (budget, period): balance_from(numbers)
             for period, rows in zip(budgets_by_period, results, strict=True)
@@ -126,7 +134,7 @@ class SqlStore(ABC):
         return [balances[account] for account in accounts], entries
 
     def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
-        [rows] = self._query(self._holds(root, which))
+        [rows] = self._query("reading", self._holds(root, which))
         return [decode_entry(root, record) for (record,) in rows]
 
     def journal(
@@ -212,7 +220,7 @@ class SqlStore(ABC):
         return query, {"root": root}
 
     def _listed(self, query: str, **parameters: Any) -> Rows:
-        return self._query((query, parameters), is_listing=True)[0]
+        return self._query("listing", (query, parameters))[0]
 
     def _paged(self, query: str, keys: Keys, **parameters: Any) -> Iterator[Rows]:
         """Run a query for one page of budgets after another, from `$first` to `$last`."""
@@ -220,7 +228,7 @@ class SqlStore(ABC):
         # A budget that has rows, credits or any total also has a total for all time.
         end_of_page = f"""SELECT budget FROM {sql.table("totals")}
             WHERE {sql.in_range()} AND period = '{ALL_TIME}'
-            ORDER BY {sql.in_order("budget")} LIMIT 1 OFFSET $size - 1"""
+            ORDER BY {sql.indexed(["budget"])}, budget LIMIT 1 OFFSET $size - 1"""
         while keys.first <= keys.last:
             began = time.monotonic()
             [(last,)] = self._listed(end_of_page, size=size, **keys._asdict()) or [(keys.last,)]

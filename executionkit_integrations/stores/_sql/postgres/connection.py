@@ -10,18 +10,16 @@ import selectors
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_attempts
 
-from ..statement import Rows
+from ..store import Purpose
+from ..tables import Rows
 
-Purpose = Literal["writing", "reading", "listing"]
-
-# Each purpose has connections of its own, so that no call waits for a report.
 _MOST_CONNECTIONS: dict[Purpose, int] = {"writing": 1, "reading": 1, "listing": 2}
 _POLL_SECONDS = 0.002
 

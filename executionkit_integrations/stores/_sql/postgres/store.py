@@ -14,16 +14,17 @@ from collections.abc import Iterable, Sequence
 import psycopg
 
 from ..._contract import Access
-from ..._errors import no_answer, unavailable
+from ..._errors import RefusedError, no_answer, unavailable
 from ..._format import balance_from, encode_entry, to_json
 from ..._requests import Fields, request_for
 from ..._types import OPEN, Outcome, Write
-from ..statement import Rows, Statement, listing_of
-from ..store import SqlStore
-from .connection import Connection, Connections, Purpose, ServerError
-from .setup import NOT_SET_UP, READ_FORMAT, RefusedError, format_in, set_up
-from .sql import FUNCTION, PostgresDialect
+from ..store import Purpose, SqlStore
+from ..tables import Rows, Statement, journal_columns
+from .connection import Connection, Connections, ServerError
+from .dialect import PostgresDialect
+from .setup import NOT_SET_UP, READ_FORMAT, format_in, set_up
 from .url import identity_of, settings_of
+from .writing import FUNCTION
 
 # The database's default level does not count. A write must see what was committed while it waited
 # for its lock, and a read's queries must all see one moment.
@@ -64,8 +65,7 @@ class PostgresStore(SqlStore):
         locking = _writing([root] if root else [], [])
         return self._run("writing", locking, (_PLANNING, {}), *statements)[-1]
 
-    def _query(self, *queries: Statement, is_listing: bool = False) -> list[Rows]:
-        purpose: Purpose = "listing" if is_listing else "reading"
+    def _query(self, purpose: Purpose, *queries: Statement) -> list[Rows]:
         return self._run(purpose, (_PLANNING, {}), (READ_FORMAT, {}), *queries)[1:]
 
     def _has_journal(self) -> bool:
@@ -120,9 +120,8 @@ class PostgresStore(SqlStore):
         if entry and entry.revision == OPEN:
             request["record"] = encode_entry(entry)
         elif entry:
-            began, run_id, record = listing_of(entry)
-            request |= {"keep_until": entry.keep_until, "time": began, "record": record}
-            request["run_id"] = run_id and self._sql.encode_name(run_id)
+            request |= {"keep_until": entry.keep_until, **journal_columns(entry)}
+            request["run_id"] = request["run_id"] and self._sql.encode_name(request["run_id"])
         return request
 
 
