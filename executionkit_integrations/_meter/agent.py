@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeGuard, get_args
 from .._tracker.direct_charge import SPARED
 from .._values.errors import BudgetError, BudgetExceededError
 from . import threads
+from .block import Block, each_block
 
 OnLimit = Literal["raise", "end", "interrupt", "answer"]
 Message = str | Callable[[BudgetExceededError], str]
@@ -45,29 +46,8 @@ class Ending:
             kind = type(self.message).__name__
             raise TypeError(f"message must be a string or a function of the error, not {kind}.")
         if not (self.final_prompt is None or isinstance(self.final_prompt, str)):
-            raise TypeError(
-                f"final_prompt must be a string, not {type(self.final_prompt).__name__}."
-            )
-
-    @property
-    def prompt(self) -> str:
-        return self.final_prompt or _FINAL_PROMPT
-
-    def ends_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
-        return self.on_limit in ("end", "answer") and isinstance(error, BudgetExceededError)
-
-    def pauses_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
-        return self.on_limit == "interrupt" and isinstance(error, BudgetExceededError)
-
-    def text(self, error: BudgetExceededError) -> str:
-        if self.message is None:
-            return str(error)
-        text = self.message(error) if callable(self.message) else self.message
-        if not isinstance(text, str):
-            raise TypeError(
-                f"The message function must return a string, not {type(text).__name__}."
-            )
-        return text
+            kind = type(self.final_prompt).__name__
+            raise TypeError(f"final_prompt must be a string, not {kind}.")
 
 
 def figures_of(error: BudgetExceededError) -> dict[str, Any]:
@@ -81,10 +61,16 @@ def figures_of(error: BudgetExceededError) -> dict[str, Any]:
 
 
 class AgentRun:
-    """Beneath it no paid reply is lost: none is cut, or failed at its end."""
+    """Beneath it no paid reply is lost: none is cut, or failed at its end.
 
-    def __init__(self, ending: Ending) -> None:
-        self.ending = ending
+    Args:
+        blocks: Its framework's variable of `with` blocks.
+    """
+
+    def __init__(self, ending: Ending, blocks: ContextVar[Block | None]) -> None:
+        self.on_limit = ending.on_limit
+        self.prompt = ending.final_prompt or _FINAL_PROMPT
+        self._message, self._blocks = ending.message, blocks
         self.outer = current_agent()
         self.is_open = True
         self.last_refusal: BudgetError | None = None  # Of a call beneath it.
@@ -96,6 +82,33 @@ class AgentRun:
         )
         # What its calls were billed for their input, which `history` then does not forget.
         self.recent_inputs: deque[object] = deque(maxlen=_RECENT_INPUTS)
+
+    def ends_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
+        return self.on_limit in ("end", "answer") and isinstance(error, BudgetExceededError)
+
+    def pauses_at(self, error: BaseException | None) -> TypeGuard[BudgetExceededError]:
+        return self.on_limit == "interrupt" and isinstance(error, BudgetExceededError)
+
+    def take_over_refusals(self) -> None:
+        """The agent is making a refusal into its answer, end or pause, so no block raises it."""
+        for block in each_block([self._blocks.get()]):
+            block.refusals.forget()
+
+    def stop_with(self, error: BudgetExceededError) -> str:
+        """Take the refusal over. Returns the text with which to end or pause."""
+        self.take_over_refusals()
+        if self._message is None:
+            return str(error)
+        text = self._message(error) if callable(self._message) else self._message
+        if not isinstance(text, str):
+            kind = type(text).__name__
+            raise TypeError(f"The message function must return a string, not {kind}.")
+        return text
+
+    def last_words(self, error: BudgetExceededError) -> str:
+        """Those of a sub-agent are all that its parent gets, so they have its work too."""
+        text, tool = self.stop_with(error), current_tool()
+        return tool.with_work(text) if tool else text
 
     def close(self) -> None:
         self.is_open = False

@@ -6,29 +6,39 @@ no longer both fit, the answer is asked for, and is paid from what was kept.
 
 import bisect
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
+from .._providers.estimate import Content
 from .._tracker.check import Payer
 from .._tracker.route import routes_of
 from .._tracker.waits import Work, run_async, run_sync
 from .._values.errors import BudgetError, BudgetExceededError, StoreUnavailableError
 from ..stores._types import Account
 from .call import Call, Outcome
+from .coroutines import run_now
 from .model_run import ModelRun
 from .price import CallPrice
-from .question import Question, Shortening, answer_limit, answer_of, bytes_of
+from .question import ANSWERING, SHORTEST, Question, Shortening
 from .request import Request
 from .reservation import Reservation
 from .scope import Scope
+from .threads import setting
 
-_LONGEST_REPEATED_TOKENS = 32_768  # A model that thinks accepts this limit, but maybe no higher.
+_ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
 _SHORTEST_ANSWER_TOKENS = 64
+_LONGEST_REPEATED_TOKENS = 32_768  # A model that thinks accepts this limit, but maybe no higher.
+# A step's reply is part of the answer's input, where it reserves a token for each of its bytes.
+_BYTES_PER_TOKEN = 5
 _SHORTENED_RESULTS_BYTES = 1_000  # What is left of a step's tool results at the least.
-_LONGEST_RESULT_BYTES = 2**30
+# The sizes to shorten a tool's result to, from 0 to 1 GiB. Each is a fifth more than the last.
+_SIZES = [int(2 ** (power / 4)) - 1 for power in range(121)]
+# A last request is refused if others take the room first, or if it is larger as sent than we see.
+# So each try counts on less: on so many tenths of the room that is left, and of what was kept.
+_TRIES = ((10, 10), (3, 10), (0, 10), (0, 7))
 
 
 class KeptAnswer(Call):
@@ -69,7 +79,7 @@ class KeptAnswer(Call):
 
 
 class Answer:
-    """Keeps one agent run's answer back.
+    """Keeps one agent run's answer back. A sync run uses these coroutines through `run_now`.
 
     Attributes:
         stopped_by: Why the last reply is the run's answer; None while it is an ordinary step's.
@@ -77,12 +87,13 @@ class Answer:
         unseen_input: The tokens that middleware inside ours added to the last step's request.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_async: bool) -> None:
+        self.is_async = is_async
         self.stopped_by: BudgetExceededError | None = None
-        self.kept: KeptAnswer | None = None
         self.least_limit = self.unseen_input = 0
+        self._kept: KeptAnswer | None = None
 
-    def ask(self, question: Question) -> Any:
+    async def ask(self, question: Question) -> Any:
         """The reply to one more step, or else the answer.
 
         Raises:
@@ -92,106 +103,119 @@ class Answer:
         try:
             while True:
                 step = _Step(self, question)
-                self.keep_if_none(step.answer_after(0), step.scope, is_first=True)
-                with step.surviving_a_cut():
-                    reply = step.call(partial(question.send, None))
-                    if not step.is_spoilt(reply):
-                        return reply
-                step.raise_the_limit()
+                await self._keep_if_none(step.answer_after(0), step.scope, is_first=True)
+                reply = await step.reply()
+                cut = step.cut_call
+                if cut is None or step.is_of_use(reply, cut):
+                    return reply
+                # If the money does not reach this far, the step is refused, and the run answers.
+                doubled = 2 * max(cut.output_limit, self.least_limit)
+                self.least_limit = min(doubled, _LONGEST_REPEATED_TOKENS)
         except BudgetExceededError as error:
-            return self.give(question, error)
+            return await self.give(question, error)
 
-    async def aask(self, question: Question) -> Any:
-        self.stopped_by = None
-        try:
-            while True:
-                step = _Step(self, question)
-                await self.akeep_if_none(step.answer_after(0), step.scope, is_first=True)
-                with step.surviving_a_cut():
-                    reply = await step.acall(partial(question.send, None))
-                    if not step.is_spoilt(reply):
-                        return reply
-                step.raise_the_limit()
-        except BudgetExceededError as error:
-            return await self.agive(question, error)
-
-    def give(self, question: Question, refusal: BudgetExceededError) -> Any:
+    async def give(self, question: Question, refusal: BudgetExceededError) -> Any:
         """Send the last request, as whole as the money allows. If none fits, raise the refusal."""
         self.stopped_by = refusal
         try:
-            self.keep_if_none(_least_answer(question), question.scope, is_first=True)
-            for last in self._last_requests(question, run_sync(_room_in(question.scope))):
-                with suppress(BudgetExceededError), last.surviving_a_cut():
-                    return last.call(partial(question.send, last.shortening))
-                if last.cut_call:
+            # A run that could keep nothing back waits here, if other runs hold the money.
+            least = _price_of(question, SHORTEST)
+            _, shortest = self.limits_for(least.request)
+            output = shortest * least.request.choices
+            request = _sized(least.request.model, least.most_input, output)
+            await self._keep_if_none(request, question.scope, is_first=True)
+            reading = _room_in(question.scope)
+            room = await run_async(reading) if self.is_async else run_sync(reading)
+            for tenths_of_room, tenths_of_kept in _TRIES:
+                money = {
+                    payer: (left * tenths_of_room + self.amount(payer) * tenths_of_kept) // 10
+                    for payer, left in room.items()
+                }
+                last = self._fitting(question, money)
+                with suppress(BudgetExceededError), setting(ANSWERING, question):
+                    if last and (reply := await last.reply()) is not None:
+                        return reply
+                if last and last.cut_call:
                     break
             raise refusal
         finally:
-            self.release()
-
-    async def agive(self, question: Question, refusal: BudgetExceededError) -> Any:
-        self.stopped_by = refusal
-        try:
-            await self.akeep_if_none(_least_answer(question), question.scope, is_first=True)
-            for last in self._last_requests(question, await run_async(_room_in(question.scope))):
-                with suppress(BudgetExceededError), last.surviving_a_cut():
-                    return await last.acall(partial(question.send, last.shortening))
-                if last.cut_call:
-                    break
-            raise refusal
-        finally:
-            await self.arelease()
+            await self.release()
 
     @property
     def size(self) -> list[Any] | None:
-        """The arguments of `answer_of`, which a run saves for its tools to use after a pause."""
-        if self.kept is None:
-            return None
-        return [self.kept.request.model, self.kept.price.most_input, self.kept.output_limit]
+        """What a run saves before its tools, to give to `keep_again` if it is resumed there."""
+        kept = self._kept
+        return [kept.request.model, kept.price.most_input, kept.output_limit] if kept else None
 
-    def keep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
-        if self.kept is None:
-            with suppress(BudgetExceededError):
-                self.keep(KeptAnswer(scope, request, is_first))
+    async def keep_again(self, size: Sequence[Any], scope: Scope) -> None:
+        """A paused run keeps nothing back. It goes on with its tools, which would spend it all."""
+        await self._keep_if_none(_sized(*size), scope)
 
-    async def akeep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
-        if self.kept is None:
-            with suppress(BudgetExceededError):
-                await self.akeep(KeptAnswer(scope, request, is_first))
+    async def keep_for_a_sequel(self, question: Question) -> None:
+        """Keep back the shortest form of a question that will be asked about the run's answer."""
+        least = _price_of(question, SHORTEST)
+        limit, _ = self.limits_for(least.request)
+        most_input = least.most_input + limit * _BYTES_PER_TOKEN
+        await self._keep_if_none(_sized(least.request.model, most_input, limit), question.scope)
 
-    def keep(self, answer: KeptAnswer) -> None:
-        answer.start()
-        self.release()
-        self.kept = answer
+    async def keep(self, answer: KeptAnswer) -> None:
+        """Keep this in place of what was kept so far."""
+        if self.is_async:
+            await answer.astart()
+        else:
+            answer.start()
+        await self.release()
+        self._kept = answer
 
-    async def akeep(self, answer: KeptAnswer) -> None:
-        await answer.astart()
-        await self.arelease()
-        self.kept = answer
+    async def release(self) -> None:
+        if self._kept and self.is_async:
+            kept, self._kept = self._kept, None
+            await kept.afinish(Outcome())
+        else:
+            self.release_now()
 
-    def release(self) -> None:
-        kept, self.kept = self.kept, None
+    def release_now(self) -> None:
+        """For code that cannot await. It blocks an event loop while a store answers."""
+        kept, self._kept = self._kept, None
         if kept:
             kept.finish(Outcome())
 
-    async def arelease(self) -> None:
-        kept, self.kept = self.kept, None
-        if kept:
-            await kept.afinish(Outcome())
-
     def amount(self, payer: Payer) -> int:
-        held = self.kept.held if self.kept else None
+        held = self._kept.held if self._kept else None
         return held.get(payer, 0) if held else 0
 
-    def _last_requests(self, question: Question, room: dict[Payer, int]) -> Iterator["_Last"]:
-        """One is refused if others take the room first, or if it is larger as sent than we see."""
-        for tenths_of_room, tenths_of_kept in ((10, 10), (3, 10), (0, 10), (0, 7)):
-            money = {
-                payer: (left * tenths_of_room + self.amount(payer) * tenths_of_kept) // 10
-                for payer, left in room.items()
-            }
-            if last := _fitting(self, question, money):
-                yield last
+    def limits_for(self, request: Request) -> tuple[int, int]:
+        """The output limit that an answer is kept back for, and the least that is worth sending."""
+        if request.output_limit and not request.lowest_limit:
+            return request.output_limit, request.output_limit  # It cannot be lowered.
+        wanted = max(_ANSWER_TOKENS + request.thinking_budget, self.least_limit)
+        full = min(wanted, request.output_limit or wanted)
+        return full, min(full, _SHORTEST_ANSWER_TOKENS + request.thinking_budget)
+
+    async def _keep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
+        if self._kept is None:
+            with suppress(BudgetExceededError):
+                await self.keep(KeptAnswer(scope, request, is_first))
+
+    def _fitting(self, question: Question, money: dict[Payer, int]) -> "_Last | None":
+        """The last request that keeps the most of the tool results, at the highest limit to fit."""
+
+        def is_too_dear(price: CallPrice, limit: int) -> bool:
+            return any(price.worst_case(payer, limit) > most for payer, most in money.items())
+
+        whole = _price_of(question, Shortening(_SIZES[-1]))
+        for limit, includes_older in product(self.limits_for(whole.request), (False, True)):
+            shortenings = [Shortening(size, includes_older) for size in _SIZES]
+            fitting = bisect.bisect_left(
+                shortenings, True, key=lambda each: is_too_dear(_price_of(question, each), limit)
+            )
+            if fitting:
+                shortening = shortenings[fitting - 1]
+                limits = range(limit, max(whole.output_limit, limit) + 1)
+                price = _price_of(question, shortening)
+                highest = bisect.bisect_left(limits, True, key=partial(is_too_dear, price)) - 1
+                return _Last(self, question, shortening, limits[highest])
+        return None
 
 
 class _Planned(ModelRun):
@@ -199,18 +223,25 @@ class _Planned(ModelRun):
 
     reports_failures = False
 
-    def __init__(self, answer: Answer, question: Question, request: Request) -> None:
-        super().__init__(question.scope, request, question)
-        self._answer, self._question = answer, question
+    def __init__(self, answer: Answer, question: Question, messages: Sequence[Any]) -> None:
+        super().__init__(question.scope, question.request_with(messages), question)
+        self._answer, self._question, self._messages = answer, question, messages
         self._made: list[Call] = []
         self._our_limit: int | None = None
 
-    def lower_limit(self, limit: int) -> None:
-        self._our_limit = limit  # Some models are given it as their own.
+    async def reply(self) -> Any:
+        """None if it was cut, and a response format's parser or LlamaIndex's Gemini then raised."""
+        try:
+            if self._answer.is_async:
+                return await self.acall(self._send)
+            return self.call(lambda: run_now(self._send()))
+        except Exception as error:
+            if isinstance(error, BudgetError) or not self.cut_call:
+                raise
+            return None
 
-    def note_call(self, call: Call) -> None:
-        if not call.request.embedding:
-            self._made.append(call)
+    async def _send(self) -> Any:
+        return await self._question.send(self._messages)
 
     @property
     def cut_call(self) -> Call | None:
@@ -222,14 +253,12 @@ class _Planned(ModelRun):
                 return call
         return None
 
-    @contextmanager
-    def surviving_a_cut(self) -> Iterator[None]:
-        """At a reply that was cut, a response format's parser and LlamaIndex's Gemini raise."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, BudgetError) or not self.cut_call:
-                raise
+    def lower_limit(self, limit: int) -> None:
+        self._our_limit = limit  # Some models are given it as their own.
+
+    def note_call(self, call: Call) -> None:
+        if not call.request.embedding:
+            self._made.append(call)
 
     def read(self, result: Any) -> Outcome:
         return Outcome()
@@ -242,51 +271,17 @@ class _Step(_Planned):
     """It is admitted only if the answer after it fits too."""
 
     def __init__(self, answer: Answer, question: Question) -> None:
-        request = question.request(None)
-        self._answers_limit = answer_limit(request, answer.least_limit)
-        if request.lowest_limit:
-            request.lowest_limit = self._answers_limit
-        super().__init__(answer, question, request)
+        super().__init__(answer, question, question.messages)
+        self._answers_limit, _ = answer.limits_for(self.request)
+        if self.request.lowest_limit:
+            self.request.lowest_limit = self._answers_limit
         self._most_input = CallPrice(self.request, self.scope).most_input
 
     def answer_after(self, output_limit: int) -> Request:
         prompt = len(self._question.prompt.encode())
-        added = bytes_of(output_limit) + _SHORTENED_RESULTS_BYTES + prompt
+        added = output_limit * _BYTES_PER_TOKEN + _SHORTENED_RESULTS_BYTES + prompt
         most_input = self._most_input + self._answer.unseen_input + added
-        most_output = self._answers_limit * self.request.choices
-        return answer_of(self.request.model, most_input, most_output)
-
-    @property
-    def cut_call(self) -> Call | None:
-        """Only if the step can be repeated with a higher limit."""
-        return super().cut_call if self._answer.least_limit < _LONGEST_REPEATED_TOKENS else None
-
-    def is_spoilt(self, reply: Any) -> bool:
-        """Whether our limit cut the reply while the model thought, or wrote a tool call."""
-        call = self.cut_call
-        if not (call and call.reply and call.reply.usage):
-            return False
-        has_mostly_thought = call.reply.usage.reasoning_tokens > call.output_limit // 2
-        return has_mostly_thought or not self._question.is_of_use(reply)
-
-    def raise_the_limit(self) -> None:
-        """If the money does not reach that far, the next step is refused, and the run answers."""
-        assert self.cut_call
-        doubled = 2 * max(self.cut_call.output_limit, self._answer.least_limit)
-        self._answer.least_limit = min(doubled, _LONGEST_REPEATED_TOKENS)
-
-    def start(self) -> None:
-        super().start()
-        self._answer.keep(self._larger_answer())
-
-    async def astart(self) -> None:
-        await super().astart()
-        await self._answer.akeep(self._larger_answer())
-
-    def note_result(self, result: Any) -> None:
-        usages = [call.reply.usage for call in self._made if call.reply and call.reply.usage]
-        billed = max((usage.input_tokens for usage in usages), default=0)
-        self._answer.unseen_input = max(billed - self._most_input, 0)
+        return _sized(self.request.model, most_input, self._answers_limit * self.request.choices)
 
     def own_call(self) -> Call:
         call = super().own_call()
@@ -297,11 +292,28 @@ class _Step(_Planned):
         price = CallPrice(self.answer_after(output_limit), self.scope)
         return max(price.worst_case(payer) - self._answer.amount(payer), 0)
 
-    def _larger_answer(self) -> KeptAnswer:
+    async def _send(self) -> Any:
         assert self.reservation
         larger = KeptAnswer(self.scope, self.answer_after(self.reservation.output_limit))
         larger.asks_the_cap = False  # The step's reservation holds the difference meanwhile.
-        return larger
+        await self._answer.keep(larger)
+        return await super()._send()
+
+    def note_result(self, result: Any) -> None:
+        usages = [call.reply.usage for call in self._made if call.reply and call.reply.usage]
+        billed = max((usage.input_tokens for usage in usages), default=0)
+        self._answer.unseen_input = max(billed - self._most_input, 0)
+
+    @property
+    def cut_call(self) -> Call | None:
+        """Only if the step can be repeated with a higher limit."""
+        return super().cut_call if self._answer.least_limit < _LONGEST_REPEATED_TOKENS else None
+
+    def is_of_use(self, reply: Any, cut: Call) -> bool:
+        """Not if our limit cut the reply while the model thought, or wrote a tool call."""
+        usage = cut.reply.usage if cut.reply else None
+        has_mostly_thought = usage and usage.reasoning_tokens > cut.output_limit // 2
+        return reply is not None and not has_mostly_thought and self._question.is_of_use(reply)
 
 
 class _Last(_Planned):
@@ -310,10 +322,9 @@ class _Last(_Planned):
     def __init__(
         self, answer: Answer, question: Question, shortening: Shortening, limit: int
     ) -> None:
-        request = question.request(shortening)
-        self._is_lowered = limit != request.output_limit
-        super().__init__(answer, question, replace(request, output_limit=limit, lowest_limit=None))
-        self.shortening = shortening
+        super().__init__(answer, question, question.last_messages(shortening))
+        self._is_lowered = limit != self.request.output_limit
+        self.request.output_limit, self.request.lowest_limit = limit, None
 
     def own_call(self) -> Call:
         call = super().own_call()
@@ -330,44 +341,15 @@ class _Last(_Planned):
         return 0 if is_used else -self._answer.amount(payer)
 
 
-def _least_answer(question: Question) -> Request:
-    """What a run that could keep nothing back waits for, if other runs hold the money."""
-    request = question.request(Shortening(0, True))
-    price = CallPrice(request, question.scope)
-    shortest = min(request.thinking_budget + _SHORTEST_ANSWER_TOKENS, price.output_limit)
-    return answer_of(request.model, price.most_input, shortest * request.choices)
+def _sized(model: str, input_tokens: int, output_limit: int) -> Request:
+    """Stands for a last request of this size."""
+    content = Content()
+    content.add_tokens(input_tokens, input_tokens)
+    return Request(model, content, output_limit)
 
 
-def _fitting(answer: Answer, question: Question, money: dict[Payer, int]) -> _Last | None:
-    """The last request that keeps the most of the tool results, with the highest limit to fit."""
-
-    def price_of(shortening: Shortening) -> CallPrice:
-        return CallPrice(question.request(shortening), question.scope)
-
-    def is_too_dear(price: CallPrice, limit: int) -> bool:
-        return any(price.worst_case(payer, limit) > most for payer, most in money.items())
-
-    whole = price_of(Shortening(_LONGEST_RESULT_BYTES))
-    request = whole.request
-    full = answer_limit(request, answer.least_limit)
-    shortest = min(full, request.thinking_budget + _SHORTEST_ANSWER_TOKENS)
-    for limit in (full, shortest) if request.lowest_limit else (whole.output_limit,):
-        for includes_older in (False, True):
-            sizes = _sizes(includes_older)
-            fitting = bisect.bisect_left(
-                sizes, True, key=lambda each: is_too_dear(price_of(each), limit)
-            )
-            if fitting:
-                price = price_of(sizes[fitting - 1])
-                limits = range(limit, max(whole.output_limit, limit) + 1)
-                highest = bisect.bisect_left(limits, True, key=partial(is_too_dear, price)) - 1
-                return _Last(answer, question, sizes[fitting - 1], limits[highest])
-    return None
-
-
-def _sizes(includes_older: bool) -> list[Shortening]:
-    """Each is about a fifth larger than the one before."""
-    return [Shortening(int(2 ** (power / 4)) - 1, includes_older) for power in range(121)]
+def _price_of(question: Question, shortening: Shortening) -> CallPrice:
+    return CallPrice(question.request_with(question.last_messages(shortening)), question.scope)
 
 
 def _room_in(scope: Scope) -> Work[dict[Payer, int]]:

@@ -2,23 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar, Token
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 from .._values.errors import BudgetError
 from . import threads
-from .meter import Meter
 from .refusals import Refusals
 
 # Its value means nothing. A token can be reset only in the context that set it.
 _ENTERED: ContextVar[None] = ContextVar("executionkit_entered")
-
-
-class Owner(Protocol):
-    _meter: Meter
-
-    def _is_concerned_by(self, error: BudgetError) -> bool:
-        """Whether the error comes from one of this handler's own caps or rules."""
 
 
 class Block:
@@ -29,7 +21,7 @@ class Block:
     """
 
     def __init__(self, handler: Any, outer: "Block | None") -> None:
-        self.handler = handler  # An `Owner`; None once the block is switched off.
+        self.handler = handler  # A `Handler`; None once the block is switched off.
         self.outer = outer
         self.refusals = Refusals()
         self._token: Token[None] | None = None
@@ -44,10 +36,6 @@ class Block:
             if block.handler is not None:
                 yield block
             block = block.outer
-
-    def handlers(self) -> list[Any]:
-        """Outermost first. A handler that has several blocks goes by its innermost."""
-        return list(dict.fromkeys(block.handler for block in self.outwards()))[::-1]
 
     def copy_for_a_thread(self) -> Self | None:
         """These blocks, each for only as long as it is open, as a thread may serve others later."""
@@ -65,7 +53,7 @@ class Block:
         if self._outer_of_its_handler:
             self._outer_of_its_handler._inners_of_its_handler.append(self)
 
-    def leave(self, handler: Owner) -> "tuple[Block | None, Block | None]":
+    def leave(self, handler: object) -> "tuple[Block | None, Block | None]":
         """Returns the block that the handler ends, if any, and the innermost one from now on.
 
         Generators end their blocks in any order, and in any context.
@@ -95,7 +83,7 @@ class Block:
         if self._outer_of_its_handler and self in self._outer_of_its_handler._inners_of_its_handler:
             self._outer_of_its_handler._inners_of_its_handler.remove(self)
 
-    def _nearest(self, handler: Owner) -> "Block | None":
+    def _nearest(self, handler: object) -> "Block | None":
         entered = (each for each in self.outwards() if each._token is not None)
         return next((each for each in entered if each.handler is handler), None)
 
@@ -125,6 +113,21 @@ def each_block(innermost: Iterable[Block | None]) -> list[Block]:
     return list(dict.fromkeys(each for block in innermost if block for each in block.outwards()))
 
 
+def handlers_of(innermost: Block | None) -> list[Any]:
+    """Outermost first. A handler that has several blocks goes by its innermost."""
+    blocks = innermost.outwards() if innermost else ()
+    return list(dict.fromkeys(block.handler for block in blocks))[::-1]
+
+
+def with_handlers(innermost: Block | None, handlers: Iterable[Any]) -> Block | None:
+    """These blocks, and inside them one for each of the handlers that has none yet."""
+    present = handlers_of(innermost)
+    for handler in handlers:
+        if handler not in present:
+            innermost = Block(handler, innermost)
+    return innermost
+
+
 class Place(NamedTuple):
     """Where some code runs: in these blocks, and in the innermost of these spans that is open."""
 
@@ -140,9 +143,3 @@ class Place(NamedTuple):
     def note_free_call(self) -> None:
         for block in self.blocks:
             block.refusals.fell_back(self.spans)
-
-
-def forget_refusals(innermost: Block | None) -> None:
-    """An agent has made a refusal into its answer, its end or a pause, so no block raises it."""
-    for block in each_block([innermost]):
-        block.refusals.forget()

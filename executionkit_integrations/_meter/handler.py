@@ -108,7 +108,7 @@ class Metered:
     def max_cost(self) -> float | None:
         """The cap that was given here. It can be set."""
         if self._owns_tracker:
-            return self._tracker.max_cost
+            return self.tracker.max_cost
         return None if self._meter.ceiling is None else to_float(self._meter.ceiling)
 
     @max_cost.setter
@@ -124,7 +124,7 @@ class Metered:
     def _set_cap(self, value: Amount | None) -> None:
         budget = self._meter.budget
         if self._owns_tracker:
-            self._tracker.max_cost = value
+            self.tracker.max_cost = value
         elif value is not None and (budget.per or budget.client.is_shared):
             raise ValueError(
                 "max_cost here would cap all that this tracker has stored or spent in its period, "

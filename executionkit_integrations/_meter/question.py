@@ -1,20 +1,20 @@
-"""What an adapter tells the rule of on_limit="answer" about an agent's request, and its sizes."""
+"""An agent's request, as the rule of on_limit="answer" needs it in either framework."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from .._providers.estimate import Content
 from .request import Request
 from .scope import Scope
 
 # What the assistant says before the instruction to answer. Mistral, Llama on Bedrock and many chat
 # templates reject a user's message straight after a tool's result, or after another of the user's.
 BEFORE_THE_PROMPT = "Let me consider what I have so far."
-
-_ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
-# A step's reply is part of the answer's input, where it reserves a token for each of its bytes.
-_BYTES_PER_TOKEN = 5
 _NOTE = "\n[The rest was left out to fit the budget.]"
+
+# The question whose last request is being sent. Each adapter's `forbid_tools` looks here.
+ANSWERING: ContextVar["Question | None"] = ContextVar("executionkit_answering", default=None)
 
 
 class Shortening(NamedTuple):
@@ -23,45 +23,60 @@ class Shortening(NamedTuple):
     most_bytes: int
     includes_older: bool = False  # The model has read those, so their true size is known.
 
-    def of(self, text: str) -> str:
-        encoded = text.encode(errors="replace")
-        if len(encoded) <= self.most_bytes + len(_NOTE):
-            return text
-        return encoded[: self.most_bytes].decode(errors="ignore") + _NOTE
+
+SHORTEST = Shortening(0, includes_older=True)
 
 
 class Question(ABC):
-    """What an agent is about to ask its model. `send` returns an awaitable in an async agent."""
+    """What an agent is about to ask its model, in its framework's messages.
 
-    scope: Scope
-    prompt: str  # The instruction to answer now.
+    Args:
+        prompt: The instruction to answer now.
+    """
+
+    def __init__(self, scope: Scope, messages: Sequence[Any], prompt: str) -> None:
+        self.scope = scope
+        self.messages = messages
+        self.prompt = prompt
 
     @abstractmethod
-    def request(self, shortening: Shortening | None) -> Request:
-        """With a shortening, it is the last request: it has the prompt, and forbids tools."""
+    def request_with(self, messages: Sequence[Any]) -> Request: ...
 
     @abstractmethod
-    def send(self, shortening: Shortening | None) -> Any: ...
+    async def send(self, messages: Sequence[Any]) -> Any: ...
 
+    @abstractmethod
+    def result_in(self, message: Any) -> str | None:
+        """The text of a tool's result; None for any other message."""
+
+    @abstractmethod
+    def with_text(self, result: Any, text: str) -> Any:
+        """A copy of a tool's result that has only this text."""
+
+    @abstractmethod
+    def closing_messages(self) -> list[Any]:
+        """Those that tell the model to answer now."""
+
+    @abstractmethod
     def is_of_use(self, reply: Any) -> bool:
         """Whether the agent can do anything with a reply that was cut at its output limit."""
-        return True
+
+    def last_messages(self, shortening: Shortening) -> list[Any]:
+        """The messages of the last request."""
+        messages = list(self.messages)
+        for place, message in reversed(list(enumerate(messages))):
+            text = self.result_in(message)
+            if text is None:
+                if not shortening.includes_older:
+                    break
+            elif (kept := _cut(text, shortening.most_bytes)) != text or not shortening.most_bytes:
+                # A result that is cut loses its media too, and so does any if no bytes are kept.
+                messages[place] = self.with_text(message, kept or "(left out)")
+        return messages + self.closing_messages()
 
 
-def answer_limit(request: Request, least: int = 0) -> int:
-    """The output limit that an answer is kept back for."""
-    wanted = max(_ANSWER_TOKENS + request.thinking_budget, least)
-    if request.output_limit is None:
-        return wanted
-    return min(request.output_limit, wanted) if request.lowest_limit else request.output_limit
-
-
-def answer_of(model: str, input_tokens: int, output_limit: int) -> Request:
-    """Stands for a last request of this size."""
-    content = Content()
-    content.add_tokens(input_tokens, input_tokens)
-    return Request(model, content, output_limit)
-
-
-def bytes_of(output_tokens: int) -> int:
-    return output_tokens * _BYTES_PER_TOKEN
+def _cut(text: str, most_bytes: int) -> str:
+    encoded = text.encode(errors="replace")
+    if len(encoded) <= most_bytes + len(_NOTE):
+        return text
+    return encoded[:most_bytes].decode(errors="ignore") + _NOTE

@@ -1,62 +1,60 @@
-"""The run of an agent that has `BudgetMiddleware`, and a guard around each of its nodes.
+"""The run of an agent that has `BudgetMiddleware`: what it does with each refusal.
 
-Other middleware, such as summarization, calls models outside of ours, even in nodes of its own.
-When a refusal is about to leave any node, our middleware says what it does.
+Its hooks are coroutines, which a sync agent uses through `run_now`.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
-import wrapt
+from langchain_core.messages import AIMessage, ToolMessage
 
-from .._meter.agent import AGENT, AgentRun, Ending, current_agent
+from .._meter.agent import AGENT, MARK, SIZE, AgentRun, Ending, figures_of, running_a_tool
 from .._meter.answer import Answer
-from .._meter.following import AsyncFollowed, Follower, follow
+from .._meter.following import Follower
 from .._meter.threads import setting
-from .._providers.fields import part
 from .._values.errors import BudgetError, BudgetExceededError
+from . import _history
 from ._events import ListeningBlock
 from ._question import ModelQuestion
-from ._scope import BLOCK
+from ._scope import BLOCK, scope_of
+
+_Send = Callable[..., Awaitable[Any]]
 
 
-class Stopper(ABC):
-    """The part of `BudgetMiddleware` that the guards call. It needs no LangGraph to import."""
+class Budgeted:
+    """What a run needs of `BudgetMiddleware`, which itself cannot be imported without LangGraph."""
 
     _handler: Any
     _ending: Ending
 
-    @abstractmethod
-    def _stop_node(self, node: str, state: Any, error: BudgetError) -> Any:
-        """What a refused node leaves in the agent's state. It may raise or pause instead."""
-
-    @abstractmethod
-    def _answered(self, run: "GraphRun", response: Any) -> Any: ...
-
 
 class GraphRun(AgentRun, Follower):
-    """As `with handler:`, but what the agent's other middleware swallows stays swallowed."""
+    """As `with handler:`, but what the agent's other middleware swallows stays swallowed.
 
-    def __init__(self, middleware: Stopper) -> None:
-        super().__init__(middleware._ending)
-        self.answer = Answer() if self.ending.on_limit == "answer" else None
+    Args:
+        is_guarded: Whether each of the graph's nodes goes through `run_node`.
+    """
+
+    def __init__(self, middleware: Budgeted, is_async: bool, is_guarded: bool = True) -> None:
+        super().__init__(middleware._ending, BLOCK)
         self.middleware = middleware
-        self.question: ModelQuestion | None = None  # That of its last step, under "answer".
+        self.is_async = is_async
+        self._is_guarded = is_guarded
+        self._answer = Answer(is_async) if self.on_limit == "answer" else None
+        self._question: ModelQuestion | None = None  # That of its last step, under "answer".
         # A refusal that takes effect later: a tool's, once the tool's answer is in the checkpoint.
-        self.refusal: BudgetError | None = None
+        self._refusal: BudgetError | None = None
         self._block = ListeningBlock(middleware._handler, BLOCK.get())
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        with setting(BLOCK, self._block), setting(AGENT, self):
-            yield
+    # It follows the graph's stream of steps.
 
     def resume(self) -> ExitStack:
         stack = ExitStack()
-        stack.enter_context(self.in_force())
+        stack.enter_context(setting(BLOCK, self._block))
+        stack.enter_context(setting(AGENT, self))
         return stack
 
     def pause(self, token: ExitStack) -> None:
@@ -65,130 +63,161 @@ class GraphRun(AgentRun, Follower):
     def close(self) -> None:
         super().close()
         self._block.close()
-        if self.answer:
-            self.answer.release()
+        if self._answer:
+            self._answer.release_now()
 
     def broke(self, error: BaseException) -> None:
         self.close()
 
     def ended(self) -> None:
         self.close()
-        if refusal := self.take_refusal():
-            raise refusal
+        self._raise_earlier_refusal()
 
     async def abroke(self, error: BaseException) -> None:
         try:
-            if self.answer:
-                await self.answer.arelease()
+            if self._answer:
+                await self._answer.release()
         finally:
             self.close()
 
     async def aended(self) -> None:
-        if self.answer:
-            await self.answer.arelease()
+        if self._answer:
+            await self._answer.release()
         self.ended()
 
-    def take_refusal(self) -> BudgetError | None:
-        refusal, self.refusal = self.refusal, None
-        return refusal
+    # The hooks.
+
+    async def ask_model(self, request: Any, send: _Send) -> Any:
+        request = request.override(messages=_history.with_every_call_answered(request.messages))
+        try:
+            if self._answer is None:
+                return await send(request)
+            self._question = ModelQuestion(request, send, self.prompt)
+            return self._marked(self._answer, await self._answer.ask(self._question))
+        except BudgetExceededError as error:
+            # Middleware around ours may fall back on a free model. If not, `run_node` stops it.
+            has_free_model = self.middleware._handler._meter.prices.has_free_model
+            if self.on_limit == "raise" or (has_free_model and self._is_guarded):
+                raise
+            self.pause_if_asked(error)
+            return self._last_message(error)
+
+    async def call_tool(self, request: Any, send: _Send) -> Any:
+        with running_a_tool() as tool:
+            try:
+                if self._answer and not self._question:  # The run has been resumed at its tools.
+                    size, scope = _saved_size(request.state["messages"]), scope_of({}, request.tool)
+                    if size and scope:
+                        await self._answer.keep_again(size, scope)
+                return await send(request)
+            except BudgetError as error:
+                answer = self._tool_refused(request.tool_call, error)
+                answer.content = tool.with_work(answer.text)
+        if (self._refusal or self._answer) and getattr(request.tool, "return_direct", False):
+            from langgraph.types import Command
+
+            # The agent would end after this tool, with no answer and no way to resume.
+            return Command(update={"messages": [answer]}, goto="model")
+        return answer
+
+    async def run_node(self, node: str, state: Any, work: _Send) -> Any:
+        """Other middleware, such as summarization, calls models outside of our two hooks."""
+        self.last_refusal = None
+        try:
+            if node != "tools":
+                self._raise_earlier_refusal()
+            update = await work()
+            # Older releases of langchain put a failed summary's error in place of the history.
+            if self.last_refusal and node.startswith("SummarizationMiddleware."):
+                raise self.last_refusal
+            return update
+        except BudgetError as error:
+            if node == "model" and self._answer and self._question and self.ends_at(error):
+                # Middleware around ours was refused, as deepagents' summary may be.
+                with suppress(BudgetExceededError):
+                    response = await self._answer.give(self._question.asked_again(state), error)
+                    return _update_of(self._marked(self._answer, response))
+            return self._stop_node(node, state, error)
+
+    def pause_if_asked(self, error: BudgetError) -> None:
+        """A resumed step runs from its start, so an error here is a new one."""
+        if self.pauses_at(error):
+            from langgraph.types import interrupt
+
+            payload = {"reason": self.stop_with(error), **figures_of(error)}
+            while True:
+                interrupt(payload)  # It first gives back the answers to this step's earlier pauses.
+
+    # Stopping.
+
+    def _raise_earlier_refusal(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
+
+    def _marked(self, answer: Answer, response: Any) -> Any:
+        """If this is the run's answer, mark it, and end the agent whatever the model did."""
+        reply, error = response.result[0], answer.stopped_by
+        if error is None:
+            if reply.tool_calls:
+                reply.response_metadata = {**reply.response_metadata, SIZE: answer.size}
+            return response
+        has_format = response.structured_response is not None
+        answers = self._tools_refused(response.result, error)
+        if answers or not (has_format or (reply.text and not reply.tool_calls)):
+            return replace(response, result=[*response.result, *answers, self._last_message(error)])
+        self.take_over_refusals()
+        for message in response.result:
+            message.response_metadata = {**message.response_metadata, MARK: figures_of(error)}
+        return response
+
+    def _stop_node(self, node: str, state: Any, error: BudgetError) -> Any:
+        """What a refused node leaves in the agent's state. It may raise or pause instead."""
+        self.pause_if_asked(error)
+        if node == "tools" and (calls := _history.calls_sent_to_the_tools(state)):
+            return {"messages": [self._tool_refused(call, error) for call in calls]}
+        if not self.ends_at(error):
+            raise error
+        self.take_over_refusals()
+        if node.endswith((".before_agent", ".before_model")):
+            # Such a node may have no way to the end but through the model, which may still answer.
+            self._refusal = None if self._answer else error
+            return None
+        if node != "model" and has_stopped(state):
+            return None
+        answers = self._tools_refused(state["messages"], error)
+        if node != "model" and self._answer:
+            return {"messages": answers}  # It has given its answer, or it goes on to give one.
+        return {"messages": [*answers, self._last_message(error)]}
+
+    def _tools_refused(self, messages: Any, error: BudgetError) -> list[ToolMessage]:
+        return [self._tool_refused(call, error) for call in _history.open_calls(messages)]
+
+    def _tool_refused(self, call: _history.ToolCall, error: BudgetError) -> ToolMessage:
+        self.pause_if_asked(error)
+        if self.ends_at(error):
+            metadata = {MARK: figures_of(error)}
+            return _history.answer(call, self.stop_with(error), response_metadata=metadata)
+        self.take_over_refusals()
+        self._refusal = error
+        return _history.answer(call, str(error))
+
+    def _last_message(self, error: BudgetExceededError) -> AIMessage:
+        metadata = {MARK: figures_of(error)}
+        return AIMessage(self.last_words(error), id=str(uuid4()), response_metadata=metadata)
 
 
-def run_of(middleware: Stopper) -> GraphRun | None:
-    agent = current_agent()
-    return agent if isinstance(agent, GraphRun) and agent.middleware is middleware else None
+def has_stopped(state: Any) -> bool:
+    last = state["messages"][-1]
+    return isinstance(last, AIMessage) and MARK in last.response_metadata
 
 
-def stream(method: Any, graph: Any, args: Any, kwargs: Any) -> Any:
-    middleware = _guarded_by(graph)
-    steps = method(*args, **kwargs)
-
-    def from_the_first_read(middleware: Stopper) -> Iterator[Any]:
-        yield from follow(steps, GraphRun(middleware))
-
-    return from_the_first_read(middleware) if middleware else steps
+def _saved_size(messages: Any) -> Any:
+    replies = (each for each in reversed(messages) if isinstance(each, AIMessage))
+    return next((each.response_metadata.get(SIZE) for each in replies), None)
 
 
-def astream(method: Any, graph: Any, args: Any, kwargs: Any) -> Any:
-    middleware = _guarded_by(graph)
-    steps = method(*args, **kwargs)
-
-    async def at_the_first_read() -> Any:
-        assert middleware
-        return AsyncFollowed(steps, GraphRun(middleware))
-
-    return AsyncFollowed(None, Follower(), at_the_first_read) if middleware else steps
-
-
-def _guarded_by(graph: Any) -> Stopper | None:
-    """A graph's middleware of ours, if it has one. Its nodes are then given their guards."""
-    nodes = {name: part(node, "bound") for name, node in (part(graph, "nodes") or {}).items()}
-    # Each hook of a middleware, such as `after_model`, is the function of a node.
-    owners = (part(part(node, "func"), "__self__") for node in nodes.values())
-    middleware = next((owner for owner in owners if isinstance(owner, Stopper)), None)
-    for name, node in nodes.items() if middleware else ():
-        for field, guard in (("func", _guard), ("afunc", _aguard)):
-            function = part(node, field)
-            if function and not isinstance(function, _Guarded):
-                setattr(node, field, _Guarded(function, partial(guard, name)))
-    return middleware
-
-
-class _Guarded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    pass
-
-
-def _guard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
-    run = current_agent()
-    if not isinstance(run, GraphRun):
-        return function(*args, **kwargs)
-    try:
-        _raise_earlier_refusal(run, node)
-        return _unless_refused(run, node, function(*args, **kwargs))
-    except BudgetError as error:
-        if answer := _answer_still_owed(run, node, args[0], error, Answer.give):
-            with suppress(BudgetExceededError):
-                return _update(run, answer())
-        return run.middleware._stop_node(node, args[0], error)
-
-
-async def _aguard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
-    run = current_agent()
-    if not isinstance(run, GraphRun):
-        return await function(*args, **kwargs)
-    try:
-        _raise_earlier_refusal(run, node)
-        return _unless_refused(run, node, await function(*args, **kwargs))
-    except BudgetError as error:
-        if answer := _answer_still_owed(run, node, args[0], error, Answer.agive):
-            with suppress(BudgetExceededError):
-                return _update(run, await answer())
-        return run.middleware._stop_node(node, args[0], error)
-
-
-def _answer_still_owed(
-    run: GraphRun, node: str, state: Any, error: BudgetError, give: Callable[..., Any]
-) -> Callable[[], Any] | None:
-    """If middleware around ours is refused, as deepagents' summary may be, ours is never asked."""
-    if node != "model" or not (run.question and run.ending.ends_at(error)):
-        return None
-    return partial(give, run.answer, run.question.asked_again(state), error)
-
-
-def _update(run: GraphRun, response: Any) -> dict[str, Any]:
+def _update_of(response: Any) -> dict[str, Any]:
     """What the model's node returns for an answer."""
-    response = run.middleware._answered(run, response)
     update = {"messages": response.result, "structured_response": response.structured_response}
     return {name: value for name, value in update.items() if value is not None}
-
-
-def _raise_earlier_refusal(run: GraphRun, node: str) -> None:
-    run.last_refusal = None
-    if node != "tools" and (refusal := run.take_refusal()):
-        raise refusal
-
-
-def _unless_refused(run: GraphRun, node: str, update: Any) -> Any:
-    """Older releases of langchain put a failed summary's error in place of the history."""
-    if run.last_refusal and node.startswith("SummarizationMiddleware."):
-        raise run.last_refusal
-    return update

@@ -1,6 +1,7 @@
 """Keeping an agent's messages valid: a provider rejects a tool call that has no answer."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -15,14 +16,9 @@ def answer(call: ToolCall, text: str, **fields: Any) -> ToolMessage:
     return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error", **fields)
 
 
-def last_answers(messages: Sequence[BaseMessage]) -> list[ToolMessage]:
+def last_answers(messages: Sequence[Any]) -> list[ToolMessage]:
     """The tool messages at the end of a history."""
-    answers = []
-    for message in reversed(messages):
-        if not isinstance(message, ToolMessage):
-            break
-        answers.append(message)
-    return answers
+    return list(takewhile(lambda each: isinstance(each, ToolMessage), reversed(messages)))[::-1]
 
 
 def open_calls(messages: Sequence[BaseMessage]) -> list[ToolCall]:

@@ -1,77 +1,87 @@
 """The wraps of LangChain's tools, which do not run once a cap is reached, and of its retrievers."""
 
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 
-from .._meter.patching import argument
+from .._meter.handler import Handler
 from .._meter.scope import Scope
 from .._meter.threads import setting
+from .._meter.wrapped import Wrapped
 from .._values.errors import BudgetError
-from ._scope import as_a_step, scope_of
+from ._scope import as_a_step, ours_in, scope_of
 from ._steps import TOOL
 
 
-def run(method: Any, tool: Any, args: Any, kwargs: Any) -> Any:
-    scope = _scope(tool, kwargs)
+def run(call: Wrapped) -> Any:
+    scope = _scope(call)
     if scope is None:
-        return method(*args, **kwargs)
+        return call.proceed()
     try:
         for meter in scope.meters:
-            meter.check(f"The tool {tool.name!r}")
+            meter.check(f"The tool {call.instance.name!r}")
     except BudgetError as error:
         refusal = scope.to_raise(error)
-        _tell_of_a_start(CallbackManager, tool, kwargs).on_tool_error(refusal)
+        _tell_of_a_start(CallbackManager, call).on_tool_error(refusal)
         raise refusal from error.__cause__
-    with _running(tool, kwargs):
-        return method(*args, **kwargs)
+    with _in_its_own_blocks(call), setting(TOOL, _tool_and_agent(call)):
+        return call.proceed()
 
 
-async def arun(method: Any, tool: Any, args: Any, kwargs: Any) -> Any:
-    scope = _scope(tool, kwargs)
+async def arun(call: Wrapped) -> Any:
+    scope = _scope(call)
     if scope is None:
-        return await method(*args, **kwargs)
+        return await call.proceed()
     try:
         for meter in scope.meters:
-            await meter.acheck(f"The tool {tool.name!r}")
+            await meter.acheck(f"The tool {call.instance.name!r}")
     except BudgetError as error:
         refusal = scope.to_raise(error)
-        started = await _tell_of_a_start(AsyncCallbackManager, tool, kwargs)
+        started = await _tell_of_a_start(AsyncCallbackManager, call)
         await started.on_tool_error(refusal)
         raise refusal from error.__cause__
-    with _running(tool, kwargs):
-        return await method(*args, **kwargs)
+    with _in_its_own_blocks(call), setting(TOOL, _tool_and_agent(call)):
+        return await call.proceed()
 
 
-def invoke(method: Any, runnable: Any, args: Any, kwargs: Any) -> Any:
+def invoke(call: Wrapped) -> Any:
     """A retriever or a classic chain sets no config, so its requests would miss its handlers."""
-    with as_a_step(argument(args, kwargs, 1, "config")):
-        return method(*args, **kwargs)
+    with _in_its_own_blocks(call), as_a_step(call.argument(1, "config")):
+        return call.proceed()
 
 
-async def ainvoke(method: Any, runnable: Any, args: Any, kwargs: Any) -> Any:
-    with as_a_step(argument(args, kwargs, 1, "config")):
-        return await method(*args, **kwargs)
+async def ainvoke(call: Wrapped) -> Any:
+    with _in_its_own_blocks(call), as_a_step(call.argument(1, "config")):
+        return await call.proceed()
 
 
-def _scope(tool: Any, kwargs: Any) -> Scope | None:
-    return scope_of(kwargs.get("config") or {"callbacks": kwargs.get("callbacks")}, tool)
+def _scope(call: Wrapped) -> Scope | None:
+    config = call.kwargs.get("config") or {"callbacks": call.kwargs.get("callbacks")}
+    return scope_of(config, call.instance)
 
 
-def _running(tool: Any, kwargs: Any) -> AbstractContextManager[None]:
-    return setting(TOOL, (tool.name, (kwargs.get("metadata") or {}).get("lc_agent_name")))
+def _in_its_own_blocks(call: Wrapped) -> ExitStack:
+    """LangChain does not pass the `callbacks` of a tool or a chain on to the calls inside it."""
+    blocks = ExitStack()
+    for each in ours_in(getattr(call.instance, "callbacks", None)):
+        if isinstance(each, Handler):
+            blocks.enter_context(each)
+    return blocks
 
 
-def _tell_of_a_start(kind: Any, tool: Any, kwargs: Any) -> Any:
+def _tool_and_agent(call: Wrapped) -> tuple[str, object]:
+    return call.instance.name, (call.kwargs.get("metadata") or {}).get("lc_agent_name")
+
+
+def _tell_of_a_start(kind: Any, call: Wrapped) -> Any:
     """So that tracers show a refused tool as a run that failed."""
+    tool, given = call.instance, call.kwargs.get
     manager = kind.configure(
-        kwargs.get("callbacks"),
+        given("callbacks"),
         tool.callbacks,
-        inheritable_tags=kwargs.get("tags"),
-        inheritable_metadata=kwargs.get("metadata"),
+        inheritable_tags=given("tags"),
+        inheritable_metadata=given("metadata"),
     )
     described = {"name": tool.name, "description": tool.description}
-    return manager.on_tool_start(
-        described, "", name=kwargs.get("run_name"), run_id=kwargs.get("run_id")
-    )
+    return manager.on_tool_start(described, "", name=given("run_name"), run_id=given("run_id"))

@@ -1,9 +1,7 @@
 """The wraps of LlamaIndex's agents, which stop them at the cap as the handler's `on_limit` says."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from llama_index.core.agent.workflow import AgentOutput, AgentStream
@@ -23,11 +21,11 @@ from .._meter.agent import (
     running_a_tool,
 )
 from .._meter.answer import Answer
-from .._meter.block import forget_refusals
-from .._meter.patching import argument
-from .._meter.question import answer_of
+from .._meter.block import handlers_of
+from .._meter.meter import Meter
 from .._meter.run import Run
 from .._meter.threads import setting
+from .._meter.wrapped import Wrapped
 from .._values.errors import BudgetError, BudgetExceededError
 from . import _memory, _pauses
 from ._attached import attached_to
@@ -41,23 +39,27 @@ class WorkflowRun(AgentRun):
     """One `run` of an agent or an `AgentWorkflow`, with all its hand-offs."""
 
     def __init__(self, ending: Ending, workflow: Any, attached: Sequence[Any]) -> None:
-        super().__init__(ending)
+        super().__init__(ending, BLOCK)
         self.workflow = workflow
         self.attached = attached
-        self.answer = Answer() if ending.on_limit == "answer" else None
-        self.formatting = Answer()  # With an `output_cls`, one more call follows the answer.
+        # They keep nothing back except under "answer".
+        self.answer = Answer(is_async=True)
+        self.formatting = Answer(is_async=True)  # With an `output_cls`, one more call follows.
         self.is_paused = False  # Whether a tool waits for the user, who may never come back.
         self._running_tools = 0
 
-    @asynccontextmanager
-    async def keeping_its_answer(self, context: Any) -> AsyncIterator[None]:
-        """Surrounds a tool. A paused run keeps nothing back, and goes on with its tools."""
+    def meters(self) -> Sequence[Meter]:
+        scope = scope_of(self.attached)
+        return scope.meters if scope else ()
+
+    async def call_tool(self, context: Any, call: Wrapped) -> Any:
+        """A paused run keeps nothing back, and goes on with its tools."""
         self._running_tools += 1
         try:
-            size = await context.store.get(SIZE, default=None) if self.answer else None
-            if self.answer and size and (scope := scope_of(self.attached)):
-                await self.answer.akeep_if_none(answer_of(*size), scope)
-            yield
+            size = self.on_limit == "answer" and await context.store.get(SIZE, default=None)
+            if size and (scope := scope_of(self.attached)):
+                await self.answer.keep_again(size, scope)
+            return await call.proceed()
         except Exception:  # LlamaIndex lets only the one that waits for an event leave a tool.
             self.is_paused = True
             raise
@@ -67,60 +69,156 @@ class WorkflowRun(AgentRun):
                 await self.release()
 
     async def release(self) -> None:
-        """`close` would do so too, but would block the event loop while a store answers."""
-        for answer in filter(None, (self.answer, self.formatting)):
-            await answer.arelease()
+        await self.answer.release()
+        await self.formatting.release()
 
     def close(self) -> None:
         super().close()
-        for answer in filter(None, (self.answer, self.formatting)):
-            answer.release()
+        self.answer.release_now()
+        self.formatting.release_now()
 
 
-def run(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
-    attached = [each for agent in _agents_of(workflow) for each in attached_to(agent.llm)]
-    handlers: list[Any] = [*(BLOCK.get().handlers() if BLOCK.get() else ()), *attached]
+class _Step(Run):
+    def end(self, result: Any) -> None:
+        super().end(None)  # The error at the cap keeps the model's reply as its `response`.
+
+
+def run(call: Wrapped) -> Any:
+    attached = [each for agent in _agents_of(call.instance) for each in attached_to(agent.llm)]
+    handlers: list[Any] = [*handlers_of(BLOCK.get()), *attached]
     endings = [each._ending for each in handlers if not each._meter.is_observer]
     if not endings:
-        return method(*args, **kwargs)
+        return call.proceed()
     ending = next((each for each in reversed(endings) if each.on_limit != "raise"), Ending())
     if ending.on_limit == "interrupt" and current_tool():
         ending = replace(ending, on_limit="raise")  # Nobody reads its events, so its parent pauses.
-    agent_run = WorkflowRun(ending, workflow, attached)
+    agent_run = WorkflowRun(ending, call.instance, attached)
     with setting(AGENT, agent_run):
-        running = method(*args, **kwargs)
+        running = call.proceed()
     running._result_task.add_done_callback(lambda _: agent_run.close())
     return running
 
 
-async def start(method: Any, workflow: Any, args: Any, kwargs: Any) -> None:
-    context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
+async def start(call: Wrapped) -> None:
+    context, event = call.argument(0, "ctx"), call.argument(1, "ev")
     was_stopped = await _memory.restore(context, event.get("memory", default=None))
-    await method(*args, **kwargs)
+    await call.proceed()
     if was_stopped:  # If it was paused and never resumed, its work is half done.
         await _pauses.abandon(context)
-        for agent in _agents_of(workflow):
+        for agent in _agents_of(call.instance):
             await _memory.store_work(agent, context, await context.store.get("memory"), None)
 
 
-async def step(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
+async def step(call: Wrapped) -> Any:
     """Surrounds each step of the workflow that can pause."""
-    context, event = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 1, "ev")
+    run, context, event = _run_here(), call.argument(0, "ctx"), call.argument(1, "ev")
     with setting(_pauses.EVENT, event):
         if not await _pauses.resume(context):
             return None
-        run = _run_here()
-        if run and run.ending.on_limit == "interrupt" and _leads_to_spending(workflow, event):
+        if run and run.on_limit == "interrupt" and _leads_to_spending(call.instance, event):
             try:
-                await _check_before_a_tool(run, "The next step")  # Once, and not once in each tool.
+                for meter in run.meters():  # Pause once, and not once in each tool.
+                    await meter.acheck("The next step")
             except BudgetExceededError as error:
-                await _pauses.pause(context, run.ending.text(error), error)
-        result = await method(*args, **kwargs)
-        if isinstance(event, AgentOutput) and MARK in event.response.additional_kwargs:
-            await _memory.keep_a_copy(context)
-        if run and isinstance(result, StopEvent):
-            await run.release()
-        return result
+                await _pauses.pause_if_asked(run, context, error)
+        result = await call.proceed()
+    if isinstance(event, AgentOutput) and MARK in event.response.additional_kwargs:
+        await _memory.keep_a_copy(context)
+    if run and isinstance(result, StopEvent):
+        await run.release()
+    return result
+
+
+async def take_step(call: Wrapped) -> Any:
+    run = _run_here()
+    if run is None:
+        return await call.proceed()
+    context, scope = call.argument(0, "ctx"), scope_of(run.attached)
+    try:
+        if scope and run.on_limit == "raise":
+            # The call that reaches the cap raises, but only once the agent has noted its reply.
+            with setting(AGENT, run.outer):
+                return await _Step(scope).acall(call.proceed)
+        output = await call.proceed()
+    except BudgetError as error:
+        await _pauses.pause_if_asked(run, context, error)
+        return await _stop(run, call, error)
+    if stopped_by := run.answer.stopped_by:
+        if output.tool_calls or output.retry_messages or not output.response.content:
+            return await _stop(run, call, stopped_by)
+        run.take_over_refusals()
+        output.response = _marked(output.response, stopped_by)
+    elif run.on_limit == "answer":
+        run.is_paused = False
+        await context.store.set(SIZE, run.answer.size)
+    return output
+
+
+async def ask(call: Wrapped) -> Any:
+    """Surrounds an agent's call of its model, streamed or not."""
+    run, agent = _run_here(), call.instance
+    scope = scope_of(attached_to(agent.llm)) if run and run.on_limit == "answer" else None
+    if not (run and scope):
+        return await call.proceed()
+    question = AgentQuestion(scope, call, run.prompt)
+    if output_cls := run.workflow.output_cls or agent.output_cls:
+        formatting = FormatQuestion(scope, None, question.messages, agent.llm, output_cls)
+        await run.formatting.keep_for_a_sequel(formatting)
+    return await run.answer.ask(question)
+
+
+async def format_answer(call: Wrapped) -> Any:
+    run, scope = _run_here(), scope_of(attached_to(call.kwargs.get("llm")))
+    if not (run and scope and run.on_limit in ("end", "answer")):
+        return await call.proceed()
+    try:
+        if run.on_limit == "end":
+            return await call.proceed()
+        await run.answer.release()
+        refusal = run.answer.stopped_by or BudgetExceededError()
+        return await run.formatting.give(FormatQuestion(scope, call.method, **call.kwargs), refusal)
+    finally:
+        run.take_over_refusals()  # LlamaIndex makes a warning of one, and returns the text.
+
+
+async def call_tool(call: Wrapped) -> Any:
+    run = _run_here()
+    if run is None:
+        return await call.proceed()
+    context, tool = call.argument(0, "ctx"), call.argument(1, "tool").metadata
+    with running_a_tool() as work:
+        try:
+            for meter in run.meters() if run.on_limit != "raise" else ():
+                await meter.acheck(f"The tool {tool.get_name()!r}")
+            output = await run.call_tool(context, call)
+            error = output.exception if output.is_error else None
+        except BudgetError as refusal:
+            error = refusal
+    if not isinstance(error, BudgetError):
+        if tool.return_direct and run.on_limit == "raise" and await _is_at_its_limit(run):
+            output.is_error = True  # The agent then keeps it, and is refused at its next step.
+        return output
+    await _pauses.pause_if_asked(run, context, error)
+    if run.ends_at(error):
+        run.take_over_refusals()
+    text = work.with_work(NOT_FINISHED)
+    return ToolOutput(
+        content=text,
+        tool_name=tool.get_name(),
+        raw_input=call.argument(2, "tool_input"),
+        raw_output=text,
+        is_error=True,
+        exception=error,
+    )
+
+
+def _agents_of(workflow: Any) -> list[Any]:
+    return list(workflow.agents.values()) if "agents" in vars(workflow) else [workflow]
+
+
+def _run_here() -> WorkflowRun | None:
+    agent = current_agent()
+    return agent if isinstance(agent, WorkflowRun) else None
 
 
 def _leads_to_spending(workflow: Any, event: Any) -> bool:
@@ -131,129 +229,10 @@ def _leads_to_spending(workflow: Any, event: Any) -> bool:
     return bool(event.tool_calls or workflow.output_cls or agent.output_cls)
 
 
-async def take_step(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
-    run = _run_here()
-    if run is None:
-        return await method(*args, **kwargs)
-    context, memory = argument(args, kwargs, 0, "ctx"), argument(args, kwargs, 3, "memory")
-    outputs = []
-
-    async def take() -> None:
-        outputs.append(await method(*args, **kwargs))
-
-    try:
-        scope = scope_of(run.attached)
-        if scope and run.ending.on_limit == "raise":
-            # The call that reaches the cap raises, but only once the agent has noted its reply.
-            with setting(AGENT, run.outer):
-                await Run(scope).acall(take)
-        else:
-            await take()
-    except BudgetError as error:
-        if run.ending.pauses_at(error):
-            await _pauses.pause(context, run.ending.text(error), error)
-        return await _stop(run, agent, context, memory, error)
-    [output] = outputs
-    if run.answer is None:
-        return output
-    stopped_by = run.answer.stopped_by
-    if stopped_by is None:
-        run.is_paused = False
-        await context.store.set(SIZE, run.answer.size)
-        return output
-    if output.tool_calls or output.retry_messages or not output.response.content:
-        return await _stop(run, agent, context, memory, stopped_by)
-    forget_refusals(BLOCK.get())
-    output.response = _marked(output.response, stopped_by)
-    return output
-
-
-async def ask(method: Any, agent: Any, args: Any, kwargs: Any) -> Any:
-    """Surrounds an agent's call of its model, streamed or not."""
-    run = _run_here()
-    scope = scope_of(attached_to(agent.llm))
-    if not (run and run.answer and scope):
-        return await method(*args, **kwargs)
-    question = AgentQuestion(scope, agent, partial(method, **kwargs), args, run.ending.prompt)
-    output_cls = run.workflow.output_cls or agent.output_cls
-    if output_cls:
-        await run.formatting.akeep_if_none(question.formatting(output_cls), scope)
-    return await run.answer.aask(question)
-
-
-async def format_answer(function: Any, _: None, args: Any, kwargs: Any) -> Any:
-    """LlamaIndex gives the model the whole conversation again, to fill in an `output_cls`."""
-    run = _run_here()
-    scope = scope_of(attached_to(kwargs.get("llm")))
-    if not (run and scope and run.ending.on_limit in ("end", "answer")):
-        return await function(*args, **kwargs)
-    try:
-        if run.answer is None:
-            return await function(*args, **kwargs)
-        await run.answer.arelease()
-        refusal = run.answer.stopped_by or BudgetExceededError()
-        return await run.formatting.agive(FormatQuestion(scope, function, **kwargs), refusal)
-    finally:
-        forget_refusals(BLOCK.get())  # LlamaIndex makes a warning of one, and returns the text.
-
-
-async def call_tool(method: Any, workflow: Any, args: Any, kwargs: Any) -> Any:
-    run = _run_here()
-    if run is None:
-        return await method(*args, **kwargs)
-    context, tool, given = (argument(args, kwargs, *each) for each in enumerate(_TOOL_ARGUMENTS))
-    name = tool.metadata.get_name()
-    with running_a_tool() as work:
-        try:
-            await _check_before_a_tool(run, f"The tool {name!r}")
-            async with run.keeping_its_answer(context):
-                output = await method(*args, **kwargs)
-            error = output.exception if output.is_error else None
-        except BudgetError as refusal:
-            error = refusal
-    if not isinstance(error, BudgetError):
-        if tool.metadata.return_direct and await _must_raise(run):
-            output.is_error = True  # The agent then keeps it, and is refused at its next step.
-        return output
-    if run.ending.pauses_at(error):
-        await _pauses.pause(context, run.ending.text(error), error)
-    if run.ending.ends_at(error):
-        forget_refusals(BLOCK.get())
-    text = work.with_work(NOT_FINISHED)
-    return ToolOutput(
-        content=text,
-        tool_name=name,
-        raw_input=given,
-        raw_output=text,
-        is_error=True,
-        exception=error,
-    )
-
-
-_TOOL_ARGUMENTS = ("ctx", "tool", "tool_input")
-
-
-def _agents_of(workflow: Any) -> Iterator[Any]:
-    yield from workflow.agents.values() if "agents" in vars(workflow) else [workflow]
-
-
-def _run_here() -> WorkflowRun | None:
-    agent = current_agent()
-    return agent if isinstance(agent, WorkflowRun) else None
-
-
-async def _check_before_a_tool(run: WorkflowRun, subject: str) -> None:
-    scope = scope_of(run.attached)
-    if scope and run.ending.on_limit != "raise":
-        for meter in scope.meters:
-            await meter.acheck(subject)
-
-
-async def _must_raise(run: WorkflowRun) -> bool:
+async def _is_at_its_limit(run: WorkflowRun) -> bool:
     """Whether a cap has been reached at which even an agent that is about to finish raises."""
-    scope = scope_of(run.attached) if run.ending.on_limit == "raise" else None
     try:
-        for meter in scope.meters if scope else ():
+        for meter in run.meters():
             if meter.stop == "at_limit":
                 await meter.acheck("The agent's result")
     except BudgetError as error:
@@ -261,22 +240,20 @@ async def _must_raise(run: WorkflowRun) -> bool:
     return False
 
 
-async def _stop(run: WorkflowRun, agent: Any, context: Any, memory: Any, error: BudgetError) -> Any:
+async def _stop(run: WorkflowRun, step: Wrapped, error: BudgetError) -> AgentOutput:
     """Put the work so far in the memory, and then end the agent or raise."""
-    if not run.ending.ends_at(error):
+    agent, context, memory = step.instance, step.argument(0, "ctx"), step.argument(3, "memory")
+    if not run.ends_at(error):
         await _memory.store_work(agent, context, memory, None)
         await _memory.keep_a_copy(context)
         await context.store.set("current_tool_calls", [])
         raise error
-    forget_refusals(BLOCK.get())
-    text, tool = run.ending.text(error), current_tool()
-    text = tool.with_work(text) if tool else text  # A sub-agent's text is all that its parent gets.
+    text = run.last_words(error)
     await _memory.store_work(agent, context, memory, text)
     if agent.streaming:
-        context.write_event_to_stream(
-            AgentStream(delta=text, response=text, current_agent_name=agent.name)
-        )
-    response = _marked(ChatMessage(role="assistant", content=text), error)
+        streamed = AgentStream(delta=text, response=text, current_agent_name=agent.name)
+        context.write_event_to_stream(streamed)
+    response = _marked(ChatMessage(text, role="assistant"), error)
     return AgentOutput(response=response, current_agent_name=agent.name)
 
 

@@ -6,11 +6,9 @@ from uuid import uuid4
 
 from llama_index.core.workflow import HumanResponseEvent, InputRequiredEvent
 
-from .._meter.agent import figures_of
-from .._meter.block import forget_refusals
-from .._values.errors import BudgetExceededError
+from .._meter.agent import AgentRun, figures_of
+from .._values.errors import BudgetError
 from . import _memory
-from ._spans import BLOCK
 
 # The event that the running step handles. A pause is noted on it, and so is saved with it.
 EVENT: ContextVar[Any] = ContextVar("executionkit_llama_index_step", default=None)
@@ -18,9 +16,11 @@ _PAUSE = "budget_pause"
 _QUESTION = "budget_question"
 
 
-async def pause(context: Any, text: str, error: BudgetExceededError) -> None:
-    """Never returns."""
-    forget_refusals(BLOCK.get())
+async def pause_if_asked(run: AgentRun, context: Any, error: BudgetError) -> None:
+    """A pause never returns."""
+    if not run.pauses_at(error):
+        return
+    text = run.stop_with(error)
     await _memory.keep_a_copy(context)
     waiter = str(uuid4())
     EVENT.get()[_PAUSE] = [waiter, await context.store.get(_QUESTION, default=None)]

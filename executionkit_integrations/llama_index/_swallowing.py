@@ -6,39 +6,40 @@ from typing import Any
 
 import wrapt
 
+from .._meter.wrapped import Wrapped
 from .._values.errors import BudgetError
 from ._spans import named_step, note_delivered
 
 
-async def await_workflow(method: Any, handler: Any, args: Any, kwargs: Any) -> Any:
+async def await_workflow(call: Wrapped) -> Any:
     try:
-        return await method(*args, **kwargs)
+        return await call.proceed()
     except BudgetError as error:
         note_delivered(error)
         raise
 
 
-def read_chat(read: Any, _: object, args: Any, kwargs: Any) -> Iterator[str]:
+def read_chat(call: Wrapped) -> Iterator[str]:
     """A chat engine reads its model ahead into a queue, and leaves that unread once it fails.
 
     The reader must have all of a paid reply before the error at the cap.
     """
-    [response] = args
+    [response] = call.args
     try:
-        yield from read(response)
+        yield from call.proceed()
     except BudgetError as error:
         yield from _unread(response, response.queue)
         note_delivered(error)
         raise
 
 
-async def aread_chat(read: Any, response: Any, args: Any, kwargs: Any) -> AsyncIterator[str]:
+async def aread_chat(call: Wrapped) -> AsyncIterator[str]:
     try:
-        async with aclosing(read()) as texts:
+        async with aclosing(call.proceed()) as texts:
             async for text in texts:
                 yield text
     except BudgetError as error:
-        for text in _unread(response, response.aqueue):
+        for text in _unread(call.instance, call.instance.aqueue):
             yield text
         note_delivered(error)
         raise
@@ -52,11 +53,11 @@ def _unread(response: Any, queue: Any) -> Iterator[str]:
     response.response = response.unformatted_response.strip()
 
 
-async def extract(method: Any, extractor: Any, args: Any, kwargs: Any) -> Any:
+async def extract(call: Wrapped) -> Any:
     """An extractor retries any error, and may then give empty metadata, which a pipeline caches."""
     try:
-        with named_step(type(extractor).__name__):
-            return await method.__func__(_Escaping(extractor), *args, **kwargs)
+        with named_step(type(call.instance).__name__):
+            return await call.method.__func__(_Escaping(call.instance), *call.args, **call.kwargs)
     except _Escape as escape:
         [refusal] = escape.args
     raise refusal

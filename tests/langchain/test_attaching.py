@@ -10,6 +10,7 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.config import ContextThreadPoolExecutor
+from langchain_core.vectorstores import InMemoryVectorStore
 
 from executionkit_integrations import BudgetExceededError, CostTracker
 from executionkit_integrations.langchain import LangChainCostHandler
@@ -86,6 +87,29 @@ def test_the_handler_that_raises_first_loses_nothing_of_the_others(provider, mod
             run(mode, model, "Hi", using(*handlers))
     for handler in handlers:
         assert_exact(handler, provider, calls=1)
+
+
+@pytest.mark.parametrize("mode", BOTH)
+def test_a_handler_on_a_tool_covers_all_that_the_tool_calls(provider, model, mode):
+    def body():
+        model.root_client.chat.completions.create(
+            model="gpt-4o", messages=[{"role": "user", "content": "Hi"}]
+        )
+        return model.invoke("Hi").text
+
+    handler = make_handler(max_cost=0.3, stop="next_call")
+    tool = make_tool(body).model_copy(update={"callbacks": [handler]})
+    run(mode, tool, {})
+    with pytest.raises(BudgetExceededError):
+        run(mode, tool, {})
+    assert_exact(handler, provider, calls=3)
+
+
+def test_a_retriever_with_callbacks_of_its_own_does_not_escape(provider):
+    provider.reply, handler = reply(), make_handler(embedding_rate=0.001)
+    retriever = InMemoryVectorStore(langchain_models.openai_embeddings(provider)).as_retriever()
+    RunnableLambda(lambda text: retriever.invoke(text, using())).invoke("Hi", using(handler))
+    assert handler.tracker.total_cost == 0.1
 
 
 def test_a_call_with_callbacks_of_its_own_does_not_escape(provider, model):

@@ -9,6 +9,8 @@ import pytest
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.runnables import RunnableLambda
 from langchain_core.vectorstores import InMemoryVectorStore
+from langgraph.store.base.batch import AsyncBatchedBaseStore
+from langgraph.store.memory import InMemoryStore
 
 from executionkit_integrations import (
     BudgetExceededError,
@@ -69,6 +71,32 @@ def test_a_call_counts_once_in_the_blocks_and_runs_around_it(provider, plain):
         RunnableLambda(embeddings.embed_query).invoke("Hi", using(passed))
     assert [each.tracker.total_cost for each in (own, block, passed, again)] == [0.1] * 4
     assert parent.total_cost == 0.1
+
+
+class AsyncStore(AsyncBatchedBaseStore):
+    """Like LangGraph's async stores for Postgres and SQLite, it has a task that serves everyone."""
+
+    def __init__(self, embeddings):
+        super().__init__()
+        self.inner = InMemoryStore(index={"embed": embeddings, "dims": 1})
+
+    async def abatch(self, ops):
+        return await self.inner.abatch(ops)
+
+
+async def test_an_async_stores_embeddings_are_each_callers_own(provider, plain):
+    store = AsyncStore(plain)
+
+    async def remember(name):
+        with make_handler(embedding_rate=RATE, max_cost=0.2, stop="next_call") as handler:
+            await store.aput((name,), "key", {"text": "Paris"})
+            assert await asyncio.to_thread(store.search, (name,), query="Where?")
+            with pytest.raises(BudgetExceededError):
+                await store.asearch((name,), query="Where else?")
+        return handler.tracker.total_cost
+
+    assert await asyncio.gather(remember("ann"), remember("bob")) == [0.2, 0.2]
+    assert len(provider.requests) == 4
 
 
 def test_another_model_is_estimated():

@@ -8,6 +8,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, RunnableParallel
 from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy
+from llama_index.core.async_utils import asyncio_run
 
 from executionkit_integrations import BudgetExceededError, Rates, UnknownModelError
 from executionkit_integrations.langchain import LangChainCostHandler
@@ -126,6 +127,12 @@ def test_langgraph_does_not_retry_a_refusal(model):
     with pytest.raises(BudgetExceededError):
         graph.invoke(QUESTION, using(make_handler(max_cost=0)))
     assert len(tries) == 1
+
+
+def test_llama_indexs_sync_wrapper_passes_a_nodes_refusal_on(model):
+    graph = make_graph(lambda state: asyncio_run(model.ainvoke("Hi")))
+    with pytest.raises(BudgetExceededError):
+        graph.invoke(QUESTION, using(make_handler(max_cost=0)))
 
 
 def test_a_block_can_be_told_not_to_raise_what_was_swallowed(model):
