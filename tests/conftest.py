@@ -6,6 +6,7 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
+import certifi
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -41,6 +42,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_trusted_certificate(tmp_path_factory):
+    """Each HTTP client would take 25 ms or more to load certificates that loopback never needs."""
+    first, end, _ = certifi.contents().partition("-----END CERTIFICATE-----\n")
+    path = tmp_path_factory.getbasetemp() / "certificate.pem"
+    path.write_text(first + end)
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("REAL_MODEL_URL", "").startswith("https:"):
+            patch.setenv("SSL_CERT_FILE", str(path))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _nothing_is_remembered():
     """A process remembers its models' replies and its servers' habits, and tests reuse both."""
@@ -69,9 +82,15 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(skip)
 
 
-def pytest_collection_finish():
-    # Many tests collect garbage, which is slow if it must go through all the frameworks' classes.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector the frameworks' classes, while they are imported and after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _markers_for_other_environments():

@@ -45,7 +45,7 @@ def test_the_llama_index_service_answers_within_each_users_allowance(
 ):
     provider.reply = runaway(text="It has left.", **TOKENS)
     settings = {"BASE_URL": provider.openai_url, "MODEL": "gpt-4o", "STORE": sqlite_url}
-    settings |= {"INPUT_RATE": "1e-4", "OUTPUT_RATE": "1e-5", "DAILY_CAP": "3"}
+    settings |= {"INPUT_RATE": "1e-4", "OUTPUT_RATE": "1e-5", "DAILY_CAP": "0.5"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     service = runpy.run_path(str(EXAMPLES / "llama_index_service.py"))
@@ -59,7 +59,8 @@ def test_the_llama_index_service_answers_within_each_users_allowance(
         assert ask("bob")["answer"] == "You have used today's allowance."
         remaining = client.get("/allowance", headers={"X-User": "ann"}).json()["remaining"]
     service["company"].close()
-    assert 3 - remaining == pytest.approx(provider.cost(input=1e-4, output=1e-5))
+    assert len(provider.bill) > 2
+    assert 0.5 - remaining == pytest.approx(provider.cost(input=1e-4, output=1e-5))
 
 
 def test_both_models_take_the_key_and_the_output_limit(run, provider, monkeypatch):

@@ -34,10 +34,3 @@ def no_unexpected_cost_warning():
         warnings.simplefilter("always", CostWarning)
         yield
     assert [str(each.message) for each in given if each.category is CostWarning] == []
-
-
-@pytest.fixture(autouse=True)
-def quick_clients(monkeypatch, tmp_path_factory):
-    """Each HTTP client would take 70 ms to load certificates that loopback does not need."""
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path_factory.getbasetemp()))
