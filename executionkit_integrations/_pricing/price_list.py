@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from os import PathLike
 
 from .._providers.models import is_on_bedrock, is_reranker
@@ -17,7 +18,6 @@ _SNAPSHOT = re.compile(r"(.+?)[-@](?:\d{4}-\d\d-\d\d|20\d{6}|\d\d-20\d\d|\d{4})"
 _ROUTES = (":nitro", ":floor")  # OpenRouter's fastest and cheapest hosts of the same model.
 _KEY, _GLOB = 2, 1
 _MOST_PREFIXES = 3
-_MOST_REMEMBERED = 1024
 
 
 class PriceList:
@@ -29,7 +29,6 @@ class PriceList:
         rates: RatesArgument | None,
     ) -> None:
         self._listed: dict[str, Price] = {}
-        self._found: dict[tuple[str, str], Price | None] = {}
         self._for_embeddings: Price | None = None
         if embedding_rate is not None:
             rate = parse_token_rate(embedding_rate, "embedding_rate")
@@ -47,6 +46,7 @@ class PriceList:
             self._for_unlisted = _price(ANY_MODEL, rates)
             if callable(rates):
                 self._for_embeddings = self._for_embeddings or self._for_unlisted
+        self._keys = frozenset(self._listed) - {ANY_MODEL}
         if not self._listed and not self._for_unlisted:
             raise ValueError(
                 "Rates are required, as there is no built-in price table. Give input_rate and "
@@ -78,7 +78,7 @@ class PriceList:
             return None
         # A pattern such as "gpt-*" fits these models too, and may be meant only for chat.
         is_pattern = "*" in price.key or "?" in price.key
-        is_meant = price.is_free or price.has_rate(rate) or price.has_rate("per_request")
+        is_meant = price.is_free or rate in price.given or "per_request" in price.given
         return price if is_meant or not is_pattern else None
 
     def names_a_price(self, asked: str, is_deployment: bool) -> bool:
@@ -86,33 +86,24 @@ class PriceList:
         if not (is_deployment or is_on_bedrock(asked)) or "router" in asked.lower():
             return False
         price = self.listed(asked)
-        return not (price and price.has_rate("router_input"))
+        return not (price and "router_input" in price.given)
 
-    def keeps_its_price(self, asked: str, served: str, is_deployment: bool) -> bool:
-        """Whether the name asked for has a key that wins over that of the model that answered."""
+    def goes_by_the_reply(self, asked: str, served: str, is_deployment: bool) -> bool:
+        """Whether another model answered, and no key of the name asked for wins over its key."""
+        if served in ("", asked):
+            return False
         own = self.listed(asked) if self.names_a_price(asked, is_deployment) else None
         if own is None:
-            return False
+            return True
         # A deployment's name is free text, so a pattern may fit it only by chance.
-        return own.key.lower() == asked.lower() or not (is_deployment or self.covers(own, served))
+        return own.key.lower() != asked.lower() and (is_deployment or self.covers(own, served))
 
     def listed(self, model: str, rather_than: str = "") -> Price | None:
         """The price under the key that fits a name best, leaving out the catch-all.
 
         A glob that also matches `rather_than` does not tell the two apart, and is left out too.
         """
-        question = (model, rather_than)
-        if question in self._found:
-            return self._found[question]
-        ranked = []
-        for key in self._listed:
-            rank = _rank(key, model) if model and key != ANY_MODEL else None
-            if rank and not (rank[0] == _GLOB and rather_than and _rank(key, rather_than)):
-                ranked.append((rank, key))
-        price = self._listed[max(ranked)[1]] if ranked else None
-        if len(self._found) < _MOST_REMEMBERED:
-            self._found[question] = price
-        return price
+        return self._listed.get(_best_key(self._keys, model, rather_than)) if model else None
 
     def covers(self, price: Price, model: str) -> bool:
         """Whether the user meant this price for this model too."""
@@ -120,6 +111,17 @@ class PriceList:
 
     def keys_in_words(self) -> str:
         return ", ".join(map(repr, list(self._listed)[:8])) + ", ..." * (len(self._listed) > 8)
+
+
+@lru_cache(maxsize=1024)
+def _best_key(keys: frozenset[str], model: str, rather_than: str) -> str:
+    """The empty text if no key fits."""
+    ranked = []
+    for key in keys:
+        rank = _rank(key, model)
+        if rank and not (rank[0] == _GLOB and rather_than and _rank(key, rather_than)):
+            ranked.append((rank, key))
+    return max(ranked)[1] if ranked else ""
 
 
 def _rank(key: str, name: str) -> tuple[int, ...] | None:

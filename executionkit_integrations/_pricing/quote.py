@@ -2,27 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._providers.models import is_reranker, is_same_model
 from .._values.errors import UnknownModelError
 from .._values.money import to_units
 from .._values.names import quoted_model
 from .._values.usage import CallUsage, Reply, Tally
-from .price import FunctionPrice, NoPriceError, Price, Priced, doubted, try_cost
+from .price import FunctionPrice, Price, try_cost
 from .price_list import PriceList
 
+SILENT_DOUBT = ""  # It makes a cost an estimate, but gives no warning.
 # Cohere and Bedrock bill a search unit for each 100 documents of up to 500 tokens.
 _TOKENS_IN_A_SEARCH_UNIT = 50_000
 
 
-@dataclass(slots=True)
-class Cost:
+class Cost(NamedTuple):
     """What to book for a reply, the key of the rate used, and what to warn about."""
 
     tally: Tally
-    rate_key: str | None = None
-    warnings: tuple[str, ...] = ()
+    rate_key: str | None
+    warnings: tuple[str, ...]
 
 
 class Quote:
@@ -30,6 +30,9 @@ class Quote:
 
     Args:
         fallbacks: The models that the provider may try after this one, each billed apart.
+
+    Attributes:
+        is_free: Whether every rate of this model was given as 0. An unpriced model is not free.
     """
 
     def __init__(
@@ -39,12 +42,8 @@ class Quote:
         self._model = model
         self._embedding = embedding
         self._fallbacks = fallbacks
-        self._price = self._find(Reply())
-
-    @property
-    def is_free(self) -> bool:
-        """Whether every rate of this model was given as 0. An unpriced model is not free."""
-        return self._price is not None and self._price.is_free
+        self._price = self._find(served="")
+        self.is_free = self._price is not None and self._price.is_free
 
     def worst_case(self, input_tokens: int, output_tokens: int) -> int:
         """The most that this many tokens can cost.
@@ -55,44 +54,38 @@ class Quote:
         price = self._price
         if not price:
             raise self._no_rate()
-        try:
-            if self._embedding:
-                usage = self._with_search_units(CallUsage(embedding_tokens=input_tokens))
-                worst = price.cost(self._model, usage).cost
-                if price.has_rate("audio_input") or price.has_rate("image_input"):
-                    worst = max(worst, price.worst_case(self._model, input_tokens, 0))
-                return worst
-            worst = price.worst_case(self._model, input_tokens, output_tokens)
-            for name in self._fallbacks:
-                fallback = self._prices.listed(name) or price
-                worst += fallback.worst_case(name or self._model, input_tokens, output_tokens)
-        except NoPriceError as error:
-            model = f"model {self._model!r}" if self._model else "an unnamed model"
-            raise UnknownModelError(
-                f"The pricing function gave no price for {model} ({error}), "
-                "so the call was not sent. Make it return an amount for this model."
-            ) from error.__cause__
+        if self._embedding:
+            usage = self._with_search_units(CallUsage(embedding_tokens=input_tokens), [])
+            worst = price.cost(self._model, usage, [])
+            if "audio_input" in price.given or "image_input" in price.given:
+                worst = max(worst, price.worst_case(self._model, input_tokens, 0))
+            return worst
+        worst = price.worst_case(self._model, input_tokens, output_tokens)
+        for name in self._fallbacks:
+            fallback = self._prices.listed(name) or price
+            worst += fallback.worst_case(name or self._model, input_tokens, output_tokens)
         return worst + price.router_fee(input_tokens)
 
     def cost(self, reply: Reply) -> Cost:
         """The price of a reply that has usage. It is an estimate if the reply has a doubt."""
         total = reply.total_usage or CallUsage()
-        price = self._find(reply)
+        price = self._price
+        if self._prices.goes_by_the_reply(self._model, reply.model, reply.is_deployment):
+            price = self._find(reply.model)
         stating = next((p for p in (price, self._price) if p and p.takes_stated_cost), None)
+        doubts: list[str] = []
         if stating and total.stated_cost is not None:
-            priced = Priced(to_units(total.stated_cost, "the stated cost"))
-            key: str | None = stating.key
+            cost, price = to_units(total.stated_cost, "the stated cost"), stating
         elif reply.is_unbilled and not reply.passes:
-            priced, key = Priced(0), price.key if price else None
+            cost = 0
         else:
-            priced, key = self._from_rates(reply, price)
+            cost, price = self._from_rates(reply, price, doubts)
             if stating:
-                priced += doubted(_no_stated_cost(stating))
-        is_unpriced = key is None and not priced.cost
+                doubts.append(_no_stated_cost(stating))
         tokens = total.input_tokens + total.output_tokens + total.embedding_tokens
         tally = Tally(
-            cost=priced.cost,
-            estimated=priced.cost if reply.doubt or not priced.exact else 0,
+            cost=cost,
+            estimated=cost if reply.doubt or doubts else 0,
             input_tokens=total.input_tokens,
             output_tokens=total.output_tokens,
             cache_read_tokens=total.cache_read_tokens,
@@ -101,22 +94,100 @@ class Quote:
             embedding_tokens=total.embedding_tokens,
             llm_calls=0 if self._embedding else 1,
             calls=1,
-            unpriced_tokens=tokens if is_unpriced else 0,
+            unpriced_tokens=0 if price or cost else tokens,
         )
-        return Cost(tally, key, priced.warnings)
+        return Cost(tally, price.key if price else None, tuple(dict.fromkeys(filter(None, doubts))))
 
-    def _find(self, reply: Reply) -> Price | None:
-        return self._prices.find(self._model, self._name_to_price(reply), self._embedding)
+    def _find(self, served: str) -> Price | None:
+        return self._prices.find(self._model, served, self._embedding)
 
-    def _name_to_price(self, reply: Reply) -> str:
-        keeps_its_price = self._prices.keeps_its_price(
-            self._model, reply.model, reply.is_deployment
+    def _from_rates(
+        self, reply: Reply, price: Price | None, doubts: list[str]
+    ) -> tuple[int, Price | None]:
+        """The sum of a reply's parts, and the price that the model that answered got."""
+        usage = reply.usage or CallUsage()
+        cost, charged = self._answer(reply, price, doubts)
+        if reply.is_unbilled:
+            cost = 0
+            doubts.clear()
+        for each in reply.passes:
+            cost += self._pass(each, reply.model or self._model, price, doubts)
+        if self._price:
+            cost += self._price.router_fee(usage.input_tokens)
+        if price and self._embedding:
+            doubts += price.doubts_about_images(usage)
+        doubts += map(unknown_field, reply.unknown_fields)
+        return cost, charged
+
+    def _answer(
+        self, reply: Reply, served_price: Price | None, doubts: list[str]
+    ) -> tuple[int, Price | None]:
+        asked, served = self._model, reply.model or self._model
+        usage = self._with_search_units(reply.usage or CallUsage(), doubts)
+        # A pricing function may know the name asked for, and not the one in the reply.
+        for price, name in ((served_price, served), (self._price, asked)):
+            cost = try_cost(price, name, usage, doubts)
+            if price is None or cost is None:
+                continue
+            is_meant_for_it = (
+                is_same_model(asked, served)
+                or self._prices.names_a_price(asked, reply.is_deployment)
+                or (name == served and isinstance(price, FunctionPrice))
+                or (name == served and self._prices.covers(price, served))
+            )
+            if not is_meant_for_it:
+                doubts.append(_no_rate_of_its_own(served, price))
+            return cost, price
+        return self._without_price(usage, served, doubts), None
+
+    def _pass(self, part: Reply, served: str, served_price: Price | None, doubts: list[str]) -> int:
+        """A pass is priced as its own model, or else as the one that answered."""
+        usage, model = part.usage or CallUsage(), part.model or served
+        own = served_price if model == served else self._prices.listed(model)
+        if own is None and is_same_model(self._model, model):
+            own = self._price
+        if (cost := try_cost(own, model, usage, doubts, is_pass=True)) is not None:
+            return cost
+        for name in (model, served, self._model):
+            cost = try_cost(served_price, name, usage, doubts, is_pass=True)
+            if served_price and cost is not None:
+                # With `image_output`, the user has priced the image tool under its caller's key.
+                is_priced_tool = usage.image_output_tokens and "image_output" in served_price.given
+                is_covered = name == model and self._prices.covers(served_price, model)
+                if not (is_priced_tool or is_covered):
+                    doubts.append(_no_rate_of_its_own(model, served_price))
+                return cost
+        return self._without_price(usage, model, doubts)
+
+    def _with_search_units(self, usage: CallUsage, doubts: list[str]) -> CallUsage:
+        """Guess a reranker's search units where it has a fee for them and no reply counts them."""
+        has_fee = self._embedding and self._price and "per_search" in self._price.given
+        if usage.searches or not (has_fee and is_reranker(self._model)):
+            return usage
+        doubts.append(SILENT_DOUBT)
+        units = math.ceil(usage.embedding_tokens / _TOKENS_IN_A_SEARCH_UNIT)
+        return usage._replace(searches=max(units, 1))
+
+    def _without_price(self, usage: CallUsage, model: str, doubts: list[str]) -> int:
+        name = quoted_model(model)
+        if self._embedding:
+            subject, advice = self._subject_and_advice(model)
+            doubts.append(f"{subject} has no rate, so it is counted but costs nothing. {advice}")
+            return 0
+        # A function that priced the start but not the details still prices plain tokens.
+        plain = CallUsage(usage.input_tokens, usage.output_tokens)
+        if (cost := try_cost(self._price, self._model, plain, doubts)) is not None:
+            doubts.append(f"The pricing function failed on a reply from {name}; it is estimated.")
+            return cost
+        doubts.append(
+            f"A call to {name} has no price, so its tokens are counted but cost nothing. "
+            + _how_to_price(model)
         )
-        return self._model if keeps_its_price else reply.model
+        return 0
 
     def _no_rate(self) -> UnknownModelError:
         if self._embedding:
-            subject, advice = _embedding_without_a_rate(self._model)
+            subject, advice = self._subject_and_advice(self._model)
             return UnknownModelError(f"{subject} has no rate, so the call was not sent. {advice}")
         if self._model:
             cause = f"No rate for model {self._model!r}, so the call was not sent."
@@ -125,86 +196,13 @@ class Quote:
             cause = "The model does not give its name, so no rate fits and the call was not sent."
         return UnknownModelError(f"{cause} {_how_to_price(self._model)}")
 
-    def _from_rates(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
-        """The sum of a reply's parts, and the key that priced the model that answered."""
-        usage = reply.usage or CallUsage()
-        priced, key = self._answer(reply, price)
-        if reply.is_unbilled:
-            priced = Priced(0)
-        for each in reply.passes:
-            priced += self._pass(each, reply.model or self._model, price)
-        if self._price and self._price.has_rate("router_input"):
-            priced += Priced(self._price.router_fee(usage.input_tokens))
-        if price and self._embedding:
-            priced += price.doubt_about_images(usage)
-        return priced + doubt_about_fields(reply), key
-
-    def _answer(self, reply: Reply, price: Price | None) -> tuple[Priced, str | None]:
-        asked, served = self._model, reply.model or self._model
-        counted = reply.usage or CallUsage()
-        usage = self._with_search_units(counted) if self._embedding else counted
-        is_other = not (
-            is_same_model(asked, served) or self._prices.names_a_price(asked, reply.is_deployment)
-        )
-        priced = try_cost(price, served, usage)
-        if price and priced:
-            is_function = isinstance(price, FunctionPrice)  # It was given the served name.
-            if is_other and not is_function and not self._prices.covers(price, served):
-                priced += doubted(_no_rate_of_its_own(served, price))
-            if usage is not counted:
-                priced += Priced(0, exact=False)
-            return priced, price.key
-        # A pricing function may know the name asked for, and not the one in the reply.
-        priced = try_cost(self._price, asked, usage) if served != asked else None
-        if self._price and priced:
-            warnings = (_no_rate_of_its_own(served, self._price),) if is_other else ()
-            return priced + Priced(0, warnings=warnings), self._price.key
-        return self._without_price(usage, served), None
-
-    def _pass(self, part: Reply, served: str, served_price: Price | None) -> Priced:
-        """A pass is priced as its own model, or else as the one that answered."""
-        usage, model = part.usage or CallUsage(), part.model or served
-        own = served_price if model == served else self._prices.listed(model)
-        if own is None and is_same_model(self._model, model):
-            own = self._price
-        priced = try_cost(own, model, usage, is_pass=True)
-        if priced:
-            return priced
-        for name in (model, served, self._model):
-            priced = try_cost(served_price, name, usage, is_pass=True)
-            if served_price and priced:
-                # With `image_output`, the user has priced the image tool under its caller's key.
-                is_priced_tool = usage.image_output_tokens and served_price.has_rate("image_output")
-                is_covered = name == model and self._prices.covers(served_price, model)
-                if is_priced_tool or is_covered:
-                    return priced
-                return priced + doubted(_no_rate_of_its_own(model, served_price))
-        return self._without_price(usage, model)
-
-    def _with_search_units(self, usage: CallUsage) -> CallUsage:
-        """Guess a reranker's search units where it has a fee for them and no reply counts them."""
-        has_fee = self._price is not None and self._price.has_rate("per_search")
-        if usage.searches or not (has_fee and is_reranker(self._model)):
-            return usage
-        units = math.ceil(usage.embedding_tokens / _TOKENS_IN_A_SEARCH_UNIT)
-        return usage._replace(searches=max(units, 1))
-
-    def _without_price(self, usage: CallUsage, model: str) -> Priced:
-        if self._embedding:
-            subject, advice = _embedding_without_a_rate(model)
-            return doubted(f"{subject} has no rate, so it is counted but costs nothing. {advice}")
-        # A function that priced the start but not the details still prices plain tokens.
-        plain = try_cost(
-            self._price, self._model, CallUsage(usage.input_tokens, usage.output_tokens)
-        )
-        if plain:
-            name = quoted_model(model)
-            failed = f"The pricing function failed on a reply from {name}; it is estimated."
-            return plain + doubted(failed)
-        return doubted(
-            f"A call to {quoted_model(model)} has no price, so its tokens are counted but cost "
-            f"nothing. {_how_to_price(model)}"
-        )
+    def _subject_and_advice(self, model: str) -> tuple[str, str]:
+        """What a message calls a model that is not for chat, and how to give it a rate."""
+        if is_reranker(model):
+            rates = "Rates.per_million(input=..., output=0, per_search=...)"
+            return f"Reranker {model!r}", f"Add rates[{model!r}] = {rates}."
+        subject = f"Embedding model {model!r}" if model else "An unnamed embedding model"
+        return subject, "Add embedding_rate=... (per token; 0 if it is free)."
 
 
 def _how_to_price(model: str) -> str:
@@ -214,15 +212,6 @@ def _how_to_price(model: str) -> str:
     return f"Add rates[{model!r:.200}] = {rates} with your provider's prices."
 
 
-def _embedding_without_a_rate(model: str) -> tuple[str, str]:
-    """What to call the model in a message, and how to give it a rate."""
-    if is_reranker(model):
-        rates = "Rates.per_million(input=..., output=0, per_search=...)"
-        return f"Reranker {model!r}", f"Add rates[{model!r}] = {rates}."
-    subject = f"Embedding model {model!r}" if model else "An unnamed embedding model"
-    return subject, "Add embedding_rate=... (per token; 0 if it is free)."
-
-
 def _no_rate_of_its_own(model: str, charged: Price) -> str:
     return (
         f"Model {model!r:.200} did the work of a call but has no rate, so it was charged as "
@@ -230,13 +219,11 @@ def _no_rate_of_its_own(model: str, charged: Price) -> str:
     )
 
 
-def doubt_about_fields(reply: Reply) -> Priced:
-    warnings = tuple(
+def unknown_field(name: str) -> str:
+    return (
         f"A reply reports {name!r:.100}, which no rate covers, so its cost is an estimate. "
         "If your provider bills for that, add the amount with tracker.charge()."
-        for name in reply.unknown_fields
     )
-    return Priced(0, exact=not warnings, warnings=warnings)
 
 
 def _no_stated_cost(price: Price) -> str:

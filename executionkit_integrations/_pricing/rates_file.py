@@ -29,8 +29,6 @@ unit = "per_million"
 [models."gpt-4o"]
 input = 2.5
 output = 10"""
-# JSON, YAML and CSV have no line that sets a key in this way, or that opens a table.
-_LINE_OF_TOML = re.compile(r"""^[ \t]*+([\w."'-]++[ \t]*+=|\[+models)""", re.MULTILINE)
 _KINDS = {bool: "true or false", list: "a list", dict: "a table"}
 
 
@@ -64,52 +62,39 @@ def load_rates(path: str | os.PathLike[str]) -> dict[str, Rates]:
 
 
 def _read(name: str) -> dict[str, Any]:
+    def unreadable(cause: str) -> ValueError:
+        advice = f"The file must be TOML, not JSON, YAML or CSV, in this form:{FORM}"
+        return ValueError(f"{name} {cause} {advice}")
+
     try:
         with open(name, encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
-        raise ValueError(
-            f"{name} is not UTF-8 text. Save it as UTF-8. It must be TOML, in this form:{FORM}"
-        ) from None
-    if text.strip() and not _LINE_OF_TOML.search(text):
-        raise ValueError(f"{name} must be TOML, not JSON, YAML or CSV, in this form:{FORM}")
+        raise unreadable("is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(
-            f"{name} has more than {MAX_CHARACTERS:,} characters. Keep only the models you use."
-        )
+        raise unreadable(f"has more than {MAX_CHARACTERS:,} characters. Keep only your models.")
     lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if line.count(".") > _MOST_DOTS_IN_A_LINE:
-            raise ValueError(
-                f"{name}: line {number} has more than {_MOST_DOTS_IN_A_LINE} dots. Split it."
-            )
+    if max(line.count(".") for line in lines) > _MOST_DOTS_IN_A_LINE:
+        raise unreadable(f"has a line with more than {_MOST_DOTS_IN_A_LINE} dots.")
     try:
         return tomllib.loads(text, parse_float=Decimal)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{name} is not valid TOML: {error}.{_advice(error, lines)}") from None
+        raise unreadable(f"cannot be parsed: {error}.{_hint(error, lines)}") from None
     except (ArithmeticError, RecursionError, ValueError):
-        raise ValueError(f"{name} has a number too long or a value nested too deep.") from None
+        raise unreadable("has a number too long or a value nested too deep.") from None
 
 
-def _advice(error: Exception, lines: list[str]) -> str:
-    """Say whose line could not be parsed, and how such a line is written."""
-    if "twice" in str(error) or "overwrite" in str(error):
-        return " Give each model and each key once."
+def _hint(error: Exception, lines: list[str]) -> str:
+    """What the parser's message leaves out. No line is quoted, as the file may be any other."""
     at = re.search(r"line (\d+), column", str(error))
     *above, line = [line.strip(" \t") for line in lines[: int(at[1]) if at else None]]
     if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
         return f" The line has the character {unicodedata.name(odd[0], ascii(odd[0]))}. Retype it."
-    if line.startswith("```"):
-        return " Remove the Markdown fence around the text."
-    if line.startswith("["):
-        return ' A model\'s name goes in straight quotes, as in [models."openai/gpt-4.1"].'
     key = line.partition("=")[0].strip()
-    if key == "unit":
-        return f" Write {_UNITS}."
     if key not in _LONG_CONTEXT_KEYS:
         return ""
     table = next((line for line in reversed(above) if line.startswith("[")), "the file")
-    return f" In {table}, {key} must be a plain number such as 0.50, with no currency sign."
+    return f" In {table}, give {key} once, as a plain number such as 0.50 with no currency sign."
 
 
 class _Reader:

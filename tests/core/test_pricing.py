@@ -71,7 +71,7 @@ def test_no_usage_costs_more_than_its_worst_case(counts, tiers):
     inputs, outputs = fresh + read + write + hour + audio, text + reasoning + speech + image
     usage = CallUsage(inputs, outputs, read, write + hour, reasoning, 0, hour, audio, speech, image)
     price = RatePrice("m", FULL)
-    actual = price.cost("m", usage._replace(service_tiers=tuple(sorted(tiers)))).cost
+    actual = price.cost("m", usage._replace(service_tiers=tuple(sorted(tiers))), [])
     assert 0 < actual <= price.worst_case("m", inputs, outputs)
 
 
@@ -174,10 +174,12 @@ def test_a_pricing_function_prices_calls_and_cannot_make_one_free_in_silence():
         return {"m": usage.output_tokens / 100}.get(model)
 
     handler = metered(rates=price)
-    spend(handler, output=50, served="m-unknown-to-it")
+    spend(handler, output=50, served="m-2026-01-01")
+    with pytest.warns(CostWarning, match="'another' did the work of a call"):
+        spend(handler, output=100, served="another")
     with pytest.warns(CostWarning, match="pricing function failed"):
         spend(handler, usage=CallUsage(10, 25, searches=1))
-    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (0.75, 0.25)
+    assert (handler.tracker.total_cost, handler.tracker.estimated_part) == (1.75, 1.25)
     with pytest.raises(UnknownModelError, match="gave no price for model 'other'"):
         started(handler, model="other")
 
