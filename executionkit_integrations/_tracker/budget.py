@@ -90,6 +90,9 @@ class Budget:
         above = parent.key if parent and parent.client is client else None
         self.key: str = budget_key(above, DEFAULT_NAME if name is None else name)
         self.root = root_of(self.key)
+        named_above = parent.named if parent else None
+        # The key of the innermost budget that has a name, from this one up.
+        self.named: str | None = self.key if name is not None else named_above
         self.max_cost: int | None = None  # As the code set it. The store may override it.
         self.label: Label | None = None
         # A tracker that was never given a cap may be a script's, beside workers that have one.

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakSet, WeakValueDictionary
 
 from .._values.errors import StoreUnavailableError
@@ -16,35 +16,11 @@ from .budget import Budget, BudgetId
 from .waits import run_sync
 
 Callback = Callable[[Any], object]
+Topic = Literal["call", "refusal"] | Fraction  # An alert's topic is its share of the cap.
 
 _lock = threading.RLock()
 # Each tracker object keeps its own listeners alive, and they keep the set that they are in.
 _by_budget: WeakValueDictionary[BudgetId, WeakSet["Listeners"]] = WeakValueDictionary()
-
-
-class Callbacks:
-    """Callbacks that can be listed on one thread while another adds or removes one."""
-
-    def __init__(self) -> None:
-        self._by_subscription: dict[object, Callback] = {}
-
-    def add(self, callback: Callback) -> Callable[[], None]:
-        """Returns a function that removes it again."""
-        if not callable(callback):
-            raise TypeError(
-                "callback must be a plain function or an async one, of one argument, "
-                f"not {type(callback).__name__}."
-            )
-        subscription = object()
-        self._by_subscription[subscription] = callback
-
-        def unsubscribe() -> None:
-            self._by_subscription.pop(subscription, None)
-
-        return unsubscribe
-
-    def __iter__(self) -> Iterator[Callback]:
-        return iter(self._by_subscription.copy().values())
 
 
 class Listeners:
@@ -52,20 +28,20 @@ class Listeners:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.of_calls = Callbacks()
-        self.of_refusals = Callbacks()
-        self.alerts: dict[Fraction, Callbacks] = {}
+        self.subscriptions: dict[object, tuple[Topic, Callback]] = {}
         # By alert: the period in which it was last found to have fired, in any process.
         self._fired_in: dict[Fraction, str] = {}
         self._back_under: set[Fraction] = set()  # Those whose mark has since risen above the spend.
         self._peers = _by_budget.setdefault(budget.id, WeakSet())
         self._peers.add(self)
 
-    def add_alert(self, fraction: Fraction, callback: Callback) -> None:
-        with _lock:
-            callbacks = self.alerts.get(fraction) or Callbacks()
-            callbacks.add(callback)
-            self.alerts = self.alerts | {fraction: callbacks}
+    @property
+    def alerts(self) -> set[Fraction]:
+        topics = (topic for topic, _ in self.subscriptions.copy().values())
+        return {topic for topic in topics if isinstance(topic, Fraction)}
+
+    def callbacks(self, topic: Topic) -> list[Callback]:
+        return [callback for its, callback in self.subscriptions.copy().values() if its == topic]
 
     def alerts_after(self, slot: Slot, added: int, balance: Balance) -> list[tuple[Fraction, bool]]:
         """The alerts that may be due, each with whether the added cost reached its mark."""
@@ -110,15 +86,25 @@ class Listeners:
         self._fired_in[fraction] = account[1]
         self._back_under.discard(fraction)
         if is_ours:
-            yield from ((callback, status) for callback in self.alerts[fraction])
+            yield from ((callback, status) for callback in self.callbacks(fraction))
 
 
-def listeners_of(budget: Budget) -> Listeners:
+def subscribe(budget: Budget, topic: Topic, callback: Callback) -> Callable[[], None]:
+    """Returns a function that removes the callback again."""
+    if not callable(callback):
+        raise TypeError(
+            "callback must be a plain function or an async one, of one argument, "
+            f"not {type(callback).__name__}."
+        )
     with _lock:
-        if budget.listeners is None:
-            budget.listeners = Listeners(budget)
-    listeners: Listeners = budget.listeners
-    return listeners
+        budget.listeners = budget.listeners or Listeners(budget)
+    subscriptions, subscription = budget.listeners.subscriptions, object()
+    subscriptions[subscription] = (topic, callback)
+
+    def unsubscribe() -> None:
+        subscriptions.pop(subscription, None)
+
+    return unsubscribe
 
 
 def listening_to(budget: BudgetId) -> list[Listeners]:
@@ -128,3 +114,13 @@ def listening_to(budget: BudgetId) -> list[Listeners]:
         return []
     with _lock:
         return list(peers)
+
+
+def callbacks_for(budget: BudgetId, topic: Topic) -> list[Callback]:
+    """Each once, as one function may have been given to several of those objects."""
+    callbacks: list[Callback] = []
+    for listeners in listening_to(budget):
+        for callback in listeners.callbacks(topic):
+            if callback not in callbacks:  # Not a set, as a callback need not be hashable.
+                callbacks.append(callback)
+    return callbacks

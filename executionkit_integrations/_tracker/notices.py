@@ -8,9 +8,10 @@ import inspect
 from collections import deque
 from collections.abc import Awaitable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from .._values.periods import Slot
@@ -19,13 +20,12 @@ from ..stores._threads import result_within
 from ..stores._types import Balance
 from .check import Payer
 from .listeners import Callback, Listeners
-from .pool import in_the_pool
+from .threads import pool
 from .waits import Wait, Work
 
 T = TypeVar("T")
 
 _LOOP_SECONDS = 0.05  # How long sync code on an event loop waits for plain callbacks.
-_FAILED = "A tracker's callback failed. The totals are not affected."
 
 # An `async with handler:` block collects here the callbacks that its calls could not await.
 _UNAWAITED: ContextVar[set[Future[None]] | None] = ContextVar("executionkit_notices", default=None)
@@ -87,11 +87,15 @@ class Notices:
 
     async def atell(self) -> None:
         self._were_told = True
-        if not (self._due and self._uses_shared_store):
-            await _await_each(self._call_each())
-        # Shielded, as a caller that is cancelled has still spent the money.
-        elif awaited := await asyncio.shield(asyncio.wrap_future(self._call_in_the_pool())):
-            await asyncio.shield(asyncio.wrap_future(awaited))
+        if not self._due:
+            return
+        # Both waits are shielded, as a caller that is cancelled has still spent the money.
+        if self._uses_shared_store:
+            task = await asyncio.shield(asyncio.wrap_future(self._call_in_the_pool()))
+        else:
+            task = self._call_all(asyncio.get_running_loop())
+        if task:
+            await asyncio.shield(asyncio.wrap_future(task))
 
     def warn(self) -> None:
         """Call this last of all, as a warning may be set to raise."""
@@ -100,31 +104,22 @@ class Notices:
 
     def _call_in_the_pool(self) -> Future[Future[None] | None]:
         """A callback may read the tracker, which must not block an event loop or the writer."""
-        return in_the_pool(partial(self._context.copy().run, self._call_all, self._loop))
-
-    def _call_each(self) -> list[Awaitable[object]]:
-        """Call every callback. Returns what the async ones have left to do."""
-        awaitables: list[Awaitable[object]] = []
-        for pairs in _taken_from(self._due):
-            for callback, argument in pairs:
-                try:
-                    result = callback(argument)
-                except Exception:
-                    logger.exception(_FAILED)
-                    continue
-                if inspect.iscoroutine(result):
-                    awaitables.append(result)
-        return awaitables
+        return pool().submit(partial(self._context.copy().run, self._call_all, self._loop))
 
     def _call_all(self, loop: asyncio.AbstractEventLoop | None) -> Future[None] | None:
-        """Call every callback, the async ones on the caller's loop if that is still running."""
-        awaitables = self._call_each()
+        """Call every callback. The async ones go on as a task, if the caller's loop still runs."""
+        awaitables: list[Awaitable[object]] = []
+        for callback, argument in chain.from_iterable(_taken_from(self._due)):
+            with _failure_logged():
+                result = callback(argument)
+                if inspect.iscoroutine(result):
+                    awaitables.append(result)
         if not awaitables:
             return None
         if loop is None or not loop.is_running():
             asyncio.run(_await_each(awaitables))
             return None
-        future = asyncio.run_coroutine_threadsafe(_await_in_a_task(awaitables), loop)
+        future = asyncio.run_coroutine_threadsafe(_await_each(awaitables), loop)
         for futures in (_running, _UNAWAITED.get()):
             if futures is not None:
                 futures.add(future)
@@ -143,17 +138,19 @@ async def await_unawaited() -> None:
         await asyncio.shield(asyncio.wrap_future(future))
 
 
-async def _await_in_a_task(awaitables: list[Awaitable[object]]) -> None:
-    _UNAWAITED.set(None)  # Or else a block that a callback opens would wait for that callback.
-    await _await_each(awaitables)
-
-
 async def _await_each(awaitables: list[Awaitable[object]]) -> None:
+    _UNAWAITED.set(None)  # Or else a block that a callback opens would wait for that callback.
     for awaitable in awaitables:
-        try:
+        with _failure_logged():
             await awaitable
-        except Exception:
-            logger.exception(_FAILED)
+
+
+@contextmanager
+def _failure_logged() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception("A tracker's callback failed. The totals are not affected.")
 
 
 def _taken_from(items: deque[T]) -> Iterator[T]:

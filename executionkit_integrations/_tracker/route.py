@@ -10,11 +10,11 @@ from .._values.errors import BudgetError, StoreUnavailableError
 from .._values.names import path_of
 from .._values.records import CallRecord
 from .._values.usage import Tally
-from ..stores._types import OPEN, SETTLED, Account, Balance, Charge, Details, Entry, Limit, Write
+from ..stores._types import OPEN, SETTLED, Balance, Charge, Details, Entry, Limit, Write
 from .budget import Budget, BudgetId
 from .check import Check, Payer
 from .client import OpenCall, new_id
-from .listeners import Callback, Callbacks, Listeners, listening_to
+from .listeners import Listeners, callbacks_for, listening_to
 from .notices import Notices
 from .waits import Wait, Work
 
@@ -51,7 +51,7 @@ class Route:
     def named_budget(self) -> str | None:
         """The key of the innermost named budget through which the call comes here."""
         _, payer = self.members[-1]
-        return next((each.key for each in payer.budget.upwards() if each.name is not None), None)
+        return payer.budget.named
 
     def new_checks(self) -> list[Check]:
         """The caps of the present period. Any named budget may have one in the store."""
@@ -69,8 +69,8 @@ class Route:
         """The caps of the present period, with their balances."""
         checks = self.new_checks()
         if checks:
-            balances = yield from self.client.read(self.root, _accounts_of(checks))
-            _fill_in(checks, balances)
+            accounts = [check.budget.account(check.slot) for check in checks]
+            _fill_in(checks, (yield from self.client.read(self.root, accounts)))
         return checks
 
     def reserve(
@@ -109,14 +109,16 @@ class Route:
     ) -> Charge:
         """With no `details`, it is a hold's estimate, and the journal gets only what is known."""
         details = details or Details("call", new_id(), self._reserved_at, self.named_budget, model)
-        budgets = [budget for budget, _ in self.members]
-        row_seconds = max(budget.tree.retention_seconds for budget in budgets)
-        call_seconds = max(budget.tree.call_retention_seconds for budget in budgets)
+        hourly, row_seconds, call_seconds = False, 0, 0
+        for budget, _ in self.members:  # They may come from trackers with different settings.
+            hourly = hourly or budget.per == "hour"
+            row_seconds = max(row_seconds, budget.tree.retention_seconds)
+            call_seconds = max(call_seconds, budget.tree.call_retention_seconds)
         return Charge(
             model=model,
             step=step,
             tallies={key: tallies[payer] for key, payer in self.payer_of.items()},
-            hourly=any(budget.per == "hour" for budget in budgets),
+            hourly=hourly,
             rows_until=self.slot.hour + row_seconds,
             entry_until=self.slot.hour + min(call_seconds, row_seconds),
             details=details,
@@ -144,18 +146,15 @@ class Route:
 
     def tell_subscribers(self, record_for: Callable[[Payer], CallRecord], notices: Notices) -> None:
         for key, payer in self.payer_of.items():
-            listening = listening_to((self.client.identity, key))
-            callbacks = _each_once(listeners.of_calls for listeners in listening)
-            if callbacks:
+            if callbacks := callbacks_for((self.client.identity, key), "call"):
                 notices.add(callbacks, replace(record_for(payer), budget=self._path_under(key)))
 
     def tell_of_refusal(
         self, error: BudgetError, payers: Collection[Payer], notices: Notices
     ) -> None:
         """Tell the listeners of the budgets that these payers spend in."""
-        for key in dict.fromkeys(budget.key for budget, payer in self.members if payer in payers):
-            listening = listening_to((self.client.identity, key))
-            notices.add(_each_once(listeners.of_refusals for listeners in listening), error)
+        for budget_id in dict.fromkeys(each.id for each, payer in self.members if payer in payers):
+            notices.add(callbacks_for(budget_id, "refusal"), error)
 
     def _path_under(self, key: str) -> str | None:
         """The innermost named budget through which the call reaches the budget of this key."""
@@ -180,10 +179,14 @@ class _Booking:
         self._notices = notices
         # A cap is judged in the present period, though the cost belongs to the one it began in.
         self._checks = route.new_checks()
-        self._alerting = _alerting(route)
-        accounts = _accounts_of(self._checks)
-        accounts += [listeners.budget.account(entry.slot) for listeners in self._alerting]
-        self.write = Write(route.root, entry, [Limit(*each, None, None) for each in accounts])
+        limits = [check.limit() for check in self._checks]  # With no need, they only read.
+        self._alerting: list[Listeners] = []
+        for key in route.payer_of:
+            for listeners in listening_to((route.client.identity, key)):
+                if listeners.alerts:
+                    self._alerting.append(listeners)
+                    limits.append(Limit(*listeners.budget.account(entry.slot), None, None))
+        self.write = Write(route.root, entry, limits)
         # A correction must not bring back a budget that was forgotten.
         if route.client.is_shared and not earlier:
             self._add_labels(route)
@@ -242,26 +245,6 @@ def routes_of(payers: Sequence[Payer], skipped: Collection[BudgetId] = ()) -> li
             route.payer_of[budget.key] = payer
     # Memory comes first, because a refusal there costs no round trip.
     return [routes[where] for where in sorted(routes)]
-
-
-def _each_once(groups: Iterable[Callbacks]) -> list[Callback]:
-    """One function may have been given to several tracker objects of the same budget."""
-    callbacks: list[Callback] = []
-    for group in groups:
-        for callback in group:
-            if callback not in callbacks:  # Not a set, as a callback need not be hashable.
-                callbacks.append(callback)
-    return callbacks
-
-
-def _alerting(route: Route) -> list[Listeners]:
-    store = route.client.identity
-    listening = (each for key in route.payer_of for each in listening_to((store, key)))
-    return [listeners for listeners in listening if listeners.alerts]
-
-
-def _accounts_of(checks: Sequence[Check]) -> list[Account]:
-    return [check.budget.account(check.slot) for check in checks]
 
 
 def _fill_in(checks: Sequence[Check], balances: Sequence[Balance]) -> None:

@@ -18,7 +18,7 @@ from ..stores._threads import result_within
 from ..stores._types import Account, Balance, Entry, Limit, Outcome, Write
 from . import writer
 from .client import OnLanding, OpenCall, OpenCalls, StoreClient, T, process
-from .pool import in_the_pool, wait_for_the_pool
+from .threads import pool
 from .waits import Wait, Work, run_sync
 from .writer import Job, Writer
 
@@ -119,14 +119,14 @@ class SharedClient(StoreClient):
     async def off_the_loop(self, change: Callable[[], object]) -> None:
         _flush_at_exit(os.getpid())
         # Our own threads: waiting for the store must not fill the loop's default executor.
-        await asyncio.shield(asyncio.wrap_future(in_the_pool(change)))
+        await asyncio.shield(asyncio.wrap_future(pool().submit(change)))
 
     def briefly(self, work: Callable[[], T]) -> T | None:
         loop = asyncio._get_running_loop()
         if loop is None:
             return work()
         began, result = time.monotonic(), None
-        future = in_the_pool(work)
+        future = pool().submit(work)
         with suppress(TimeoutError):
             result = result_within(future, LOOP_SECONDS)
         future.cancel()  # Otherwise jobs would pile up while the store does not answer.
@@ -223,7 +223,7 @@ def _flush_every_client() -> None:
             entries = [job.write.entry for job in client._writer.jobs.copy() if job.write]
             if lost := sum(1 for entry in entries if entry and entry.charge):
                 logger.error("The costs of %d calls were not stored before exit. %s", lost, error)
-    wait_for_the_pool(_EXIT_SECONDS)  # Last, as the costs that have landed can make alerts due.
+    pool().wait_until_idle(_EXIT_SECONDS)  # Last, as costs that land can make alerts due.
 
 
 def _after_fork() -> None:

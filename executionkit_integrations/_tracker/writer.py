@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from .._books.books import Books
 from .._values.errors import StoreUnavailableError
 from .._values.warn import logger
-from ..stores._threads import Daemon
 from ..stores._types import Account, Outcome, Write
 from .client import IDLE_SECONDS, OpenCalls
+from .threads import Daemon
 from .waits import Bell
 
 LEASE_SECONDS = 60.0  # How long a reservation outlives its process.
@@ -17,7 +18,7 @@ RENEW_SECONDS = 15.0
 RETRY_SECONDS = 0.25
 _MOST_AT_ONCE = 200
 _SWEEP_SECONDS = 0.05  # Between two removals of what has expired.
-_MOST_SWEPT_TREES = 10_000
+_MOST_SEEN = 10_000
 
 
 @dataclass(eq=False)
@@ -29,10 +30,10 @@ class Job:
     on_landing: Callable[[Outcome], None] | None = None  # It runs on the writer's thread.
     accounts: Sequence[Account] = ()
     may_be_sent: bool = False
-    result: Outcome | StoreUnavailableError | None = None  # Of the latest try.
+    result: Outcome | Exception | None = None  # Of the latest try.
     bell: Bell = field(default_factory=Bell)  # It rings at the first result.
 
-    def answer(self, result: Outcome | StoreUnavailableError) -> None:
+    def answer(self, result: Outcome | Exception) -> None:
         is_first = self.result is None
         self.result = result
         if is_first:
@@ -62,8 +63,8 @@ class Writer:
         self._renew_at = time.monotonic() + RENEW_SECONDS
         self._unrenewed: dict[str, list[str]] = {}  # By root: the ids of open entries.
         self._sweep_at = 0.0
-        self._swept: dict[str, int] = {}  # By root: the hour of its latest cost.
-        self._unswept: set[str] = set()
+        self._seen: set[tuple[str, int]] = set()  # Trees, each with an hour in which it had a cost.
+        self._unswept: dict[str, int] = {}  # By root: the hour by which things have expired.
 
     @property
     def has_work(self) -> bool:
@@ -153,16 +154,15 @@ class Writer:
         self.down.pop(job.root, None)
         self._retry_at.pop(job.root, None)
         entry = job.write and job.write.entry
-        if entry and entry.charge and self._swept.get(job.root) != entry.slot.hour:
-            self._swept[job.root] = entry.slot.hour
-            self._unswept.add(job.root)
+        if entry and entry.charge:
+            self._note_cost(job.root, entry.slot.hour)
         try:
             if job.on_landing:
                 job.on_landing(outcome)
         finally:
             self._end(job, outcome)
 
-    def _end(self, job: Job, result: Outcome | StoreUnavailableError) -> None:
+    def _end(self, job: Job, result: Outcome | Exception) -> None:
         self.jobs.pop(job, None)
         job.answer(result)
 
@@ -183,14 +183,15 @@ class Writer:
         for root in {job.root for job in jobs}:
             readers = [job for job in jobs if job.root == root]
             accounts = list({account for job in readers for account in job.accounts})
+            found = []
             try:
-                found = self._books.read(root, accounts) if accounts else []
+                if accounts:
+                    found = self._books.read(root, accounts)
+                    self.answered_at = time.monotonic()
             except Exception as error:
                 for job in readers:
-                    self._end(job, _as_unavailable(error))
+                    self._end(job, error)
                 continue
-            if accounts:
-                self.answered_at = time.monotonic()
             balances = dict(zip(accounts, found, strict=True))
             for job in readers:
                 self._end(job, Outcome("done", [balances[each] for each in job.accounts]))
@@ -208,25 +209,19 @@ class Writer:
             except StoreUnavailableError:
                 self._renew_at = min(self._renew_at, time.monotonic() + RETRY_SECONDS)
 
-    def _sweep_if_due(self) -> None:
+    def _note_cost(self, root: str, hour: int) -> None:
         """Things expire on the hour, so each tree is swept with its first cost of an hour."""
+        if len(self._seen) > _MOST_SEEN:
+            self._seen.clear()
+        if (root, hour) not in self._seen:
+            self._seen.add((root, hour))
+            self._unswept[root] = hour
+
+    def _sweep_if_due(self) -> None:
         if not self._unswept or time.monotonic() < self._sweep_at:
             return
-        now = max(self._swept[root] for root in self._unswept)
-        try:
-            has_more = self._books.store.drop_expired(self._unswept, now)
-        except StoreUnavailableError:
-            has_more = False  # The next hour will do.
-        if has_more:
-            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
-        else:
-            self._unswept = set()
-            if len(self._swept) > _MOST_SWEPT_TREES:
-                self._swept.clear()
-
-
-def _as_unavailable(error: Exception) -> StoreUnavailableError:
-    if isinstance(error, StoreUnavailableError):
-        return error
-    logger.error("A balance could not be read.", exc_info=error)
-    return StoreUnavailableError(f"The store's balance could not be read: {error}")
+        with suppress(StoreUnavailableError):  # The next hour will do.
+            if self._books.store.drop_expired(self._unswept, max(self._unswept.values())):
+                self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+                return
+        self._unswept = {}

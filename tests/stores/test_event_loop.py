@@ -13,7 +13,7 @@ import pytest
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker
-from executionkit_integrations._tracker import pool, shared_client, writer
+from executionkit_integrations._tracker import shared_client, threads, writer
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, wait_until
@@ -90,7 +90,7 @@ async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     with block:
         for _ in range(200):
             client.briefly(lambda: reads.append(tracker.total_cost))
-    pool.wait_for_the_pool(60)
+    threads.pool().wait_until_idle(60)
     assert len(reads) <= 128
 
 
