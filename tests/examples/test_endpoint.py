@@ -43,9 +43,9 @@ def test_the_quickstarts_runaway_agents_answer_and_count_the_bill(run, provider)
 def test_the_llama_index_service_answers_within_each_users_allowance(
     provider, monkeypatch, sqlite_url
 ):
-    provider.reply = runaway(text="It has left.", **TOKENS)
+    provider.reply = runaway(text="It has left.", input_tokens=800, output_tokens=100)
     settings = {"BASE_URL": provider.openai_url, "MODEL": "gpt-4o", "STORE": sqlite_url}
-    settings |= {"INPUT_RATE": "1e-4", "OUTPUT_RATE": "1e-5", "DAILY_CAP": "0.5"}
+    settings |= {"INPUT_RATE": "1e-4", "OUTPUT_RATE": "1e-5", "DAILY_CAP": "3"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     service = runpy.run_path(str(EXAMPLES / "llama_index_service.py"))
@@ -60,7 +60,7 @@ def test_the_llama_index_service_answers_within_each_users_allowance(
         remaining = client.get("/allowance", headers={"X-User": "ann"}).json()["remaining"]
     service["company"].close()
     assert len(provider.bill) > 2
-    assert 0.5 - remaining == pytest.approx(provider.cost(input=1e-4, output=1e-5))
+    assert 3 - remaining == pytest.approx(provider.cost(input=1e-4, output=1e-5))
 
 
 def test_both_models_take_the_key_and_the_output_limit(run, provider, monkeypatch):
