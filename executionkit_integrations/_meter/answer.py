@@ -15,11 +15,10 @@ from typing import Any
 from .._providers.estimate import Content
 from .._tracker.check import Payer
 from .._tracker.route import routes_of
-from .._tracker.waits import Work, run_async, run_sync
+from .._tracker.waits import Wait, Work, run_async, run_sync
 from .._values.errors import BudgetError, BudgetExceededError, StoreUnavailableError
 from ..stores._types import Account
 from .call import Call, Outcome
-from .coroutines import run_now
 from .model_run import ModelRun
 from .price import CallPrice
 from .question import ANSWERING, SHORTEST, Question, Shortening
@@ -27,6 +26,7 @@ from .request import Request
 from .reservation import Reservation
 from .scope import Scope
 from .threads import setting
+from .wrapped import result_of
 
 _ANSWER_TOKENS = 2_048  # Beyond any thinking budget.
 _SHORTEST_ANSWER_TOKENS = 64
@@ -79,7 +79,7 @@ class KeptAnswer(Call):
 
 
 class Answer:
-    """Keeps one agent run's answer back. A sync run uses these coroutines through `run_now`.
+    """Keeps one agent run's answer back.
 
     Attributes:
         stopped_by: Why the last reply is the run's answer; None while it is an ordinary step's.
@@ -87,13 +87,12 @@ class Answer:
         unseen_input: The tokens that middleware inside ours added to the last step's request.
     """
 
-    def __init__(self, is_async: bool) -> None:
-        self.is_async = is_async
+    def __init__(self) -> None:
         self.stopped_by: BudgetExceededError | None = None
         self.least_limit = self.unseen_input = 0
         self._kept: KeptAnswer | None = None
 
-    async def ask(self, question: Question) -> Any:
+    def ask(self, question: Question) -> Work[Any]:
         """The reply to one more step, or else the answer.
 
         Raises:
@@ -103,8 +102,8 @@ class Answer:
         try:
             while True:
                 step = _Step(self, question)
-                await self._keep_if_none(step.answer_after(0), step.scope, is_first=True)
-                reply = await step.reply()
+                yield from self._keep_if_none(step.answer_after(0), step.scope, is_first=True)
+                reply = yield from step.reply()
                 cut = step.cut_call
                 if cut is None or step.is_of_use(reply, cut):
                     return reply
@@ -112,34 +111,32 @@ class Answer:
                 doubled = 2 * max(cut.output_limit, self.least_limit)
                 self.least_limit = min(doubled, _LONGEST_REPEATED_TOKENS)
         except BudgetExceededError as error:
-            return await self.give(question, error)
+            return (yield from self.give(question, error))
 
-    async def give(self, question: Question, refusal: BudgetExceededError) -> Any:
+    def give(self, question: Question, refusal: BudgetExceededError) -> Work[Any]:
         """Send the last request, as whole as the money allows. If none fits, raise the refusal."""
         self.stopped_by = refusal
-        try:
-            # A run that could keep nothing back waits here, if other runs hold the money.
-            least = _price_of(question, SHORTEST)
-            _, shortest = self.limits_for(least.request)
-            output = shortest * least.request.choices
-            request = _sized(least.request.model, least.most_input, output)
-            await self._keep_if_none(request, question.scope, is_first=True)
-            reading = _room_in(question.scope)
-            room = await run_async(reading) if self.is_async else run_sync(reading)
-            for tenths_of_room, tenths_of_kept in _TRIES:
-                money = {
-                    payer: (left * tenths_of_room + self.amount(payer) * tenths_of_kept) // 10
-                    for payer, left in room.items()
-                }
-                last = self._fitting(question, money)
+        # A run that could keep nothing back waits here, if other runs hold the money.
+        least = _price_of(question, SHORTEST)
+        _, shortest = self.limits_for(least.request)
+        request = _sized(least.request.model, least.most_input, shortest * least.request.choices)
+        yield from self._keep_if_none(request, question.scope, is_first=True)
+        room = yield from _room_in(question.scope)
+        reply = None
+        for tenths_of_room, tenths_of_kept in _TRIES:
+            money = {
+                payer: (left * tenths_of_room + self.amount(payer) * tenths_of_kept) // 10
+                for payer, left in room.items()
+            }
+            if last := self._fitting(question, money):
                 with suppress(BudgetExceededError), setting(ANSWERING, question):
-                    if last and (reply := await last.reply()) is not None:
-                        return reply
-                if last and last.cut_call:
+                    reply = yield from last.reply()
+                if reply is not None or last.cut_call:
                     break
+        yield from self.release()
+        if reply is None:
             raise refusal
-        finally:
-            await self.release()
+        return reply
 
     @property
     def size(self) -> list[Any] | None:
@@ -147,38 +144,27 @@ class Answer:
         kept = self._kept
         return [kept.request.model, kept.price.most_input, kept.output_limit] if kept else None
 
-    async def keep_again(self, size: Sequence[Any], scope: Scope) -> None:
+    def keep_again(self, size: Sequence[Any], scope: Scope) -> Work[None]:
         """A paused run keeps nothing back. It goes on with its tools, which would spend it all."""
-        await self._keep_if_none(_sized(*size), scope)
+        yield from self._keep_if_none(_sized(*size), scope)
 
-    async def keep_for_a_sequel(self, question: Question) -> None:
+    def keep_for_a_sequel(self, question: Question) -> Work[None]:
         """Keep back the shortest form of a question that will be asked about the run's answer."""
         least = _price_of(question, SHORTEST)
         limit, _ = self.limits_for(least.request)
-        most_input = least.most_input + limit * _BYTES_PER_TOKEN
-        await self._keep_if_none(_sized(least.request.model, most_input, limit), question.scope)
+        request = _sized(least.request.model, least.most_input + limit * _BYTES_PER_TOKEN, limit)
+        yield from self._keep_if_none(request, question.scope)
 
-    async def keep(self, answer: KeptAnswer) -> None:
+    def keep(self, answer: KeptAnswer) -> Work[None]:
         """Keep this in place of what was kept so far."""
-        if self.is_async:
-            await answer.astart()
-        else:
-            answer.start()
-        await self.release()
+        yield Wait(answer.start, answer.astart)
+        yield from self.release()
         self._kept = answer
 
-    async def release(self) -> None:
-        if self._kept and self.is_async:
-            kept, self._kept = self._kept, None
-            await kept.afinish(Outcome())
-        else:
-            self.release_now()
-
-    def release_now(self) -> None:
-        """For code that cannot await. It blocks an event loop while a store answers."""
+    def release(self) -> Work[None]:
         kept, self._kept = self._kept, None
         if kept:
-            kept.finish(Outcome())
+            yield Wait(partial(kept.finish, Outcome()), partial(kept.afinish, Outcome()))
 
     def amount(self, payer: Payer) -> int:
         held = self._kept.held if self._kept else None
@@ -192,10 +178,10 @@ class Answer:
         full = min(wanted, request.output_limit or wanted)
         return full, min(full, _SHORTEST_ANSWER_TOKENS + request.thinking_budget)
 
-    async def _keep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> None:
+    def _keep_if_none(self, request: Request, scope: Scope, is_first: bool = False) -> Work[None]:
         if self._kept is None:
             with suppress(BudgetExceededError):
-                await self.keep(KeptAnswer(scope, request, is_first))
+                yield from self.keep(KeptAnswer(scope, request, is_first))
 
     def _fitting(self, question: Question, money: dict[Payer, int]) -> "_Last | None":
         """The last request that keeps the most of the tool results, at the highest limit to fit."""
@@ -229,19 +215,19 @@ class _Planned(ModelRun):
         self._made: list[Call] = []
         self._our_limit: int | None = None
 
-    async def reply(self) -> Any:
+    def reply(self) -> Work[Any]:
         """None if it was cut, and a response format's parser or LlamaIndex's Gemini then raised."""
+        blocking = partial(self.call, lambda: run_sync(self._send()))
+        awaiting = partial(self.acall, lambda: run_async(self._send()))
         try:
-            if self._answer.is_async:
-                return await self.acall(self._send)
-            return self.call(lambda: run_now(self._send()))
+            return (yield from result_of(blocking, awaiting))
         except Exception as error:
             if isinstance(error, BudgetError) or not self.cut_call:
                 raise
             return None
 
-    async def _send(self) -> Any:
-        return await self._question.send(self._messages)
+    def _send(self) -> Work[Any]:
+        return (yield from result_of(partial(self._question.send, self._messages)))
 
     @property
     def cut_call(self) -> Call | None:
@@ -292,12 +278,12 @@ class _Step(_Planned):
         price = CallPrice(self.answer_after(output_limit), self.scope)
         return max(price.worst_case(payer) - self._answer.amount(payer), 0)
 
-    async def _send(self) -> Any:
+    def _send(self) -> Work[Any]:
         assert self.reservation
         larger = KeptAnswer(self.scope, self.answer_after(self.reservation.output_limit))
         larger.asks_the_cap = False  # The step's reservation holds the difference meanwhile.
-        await self._answer.keep(larger)
-        return await super()._send()
+        yield from self._answer.keep(larger)
+        return (yield from super()._send())
 
     def note_result(self, result: Any) -> None:
         usages = [call.reply.usage for call in self._made if call.reply and call.reply.usage]

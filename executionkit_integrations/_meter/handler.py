@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import wraps
 from types import TracebackType
-from typing import ClassVar, ParamSpec, Self, get_args
+from typing import Any, ClassVar, ParamSpec, Self, get_args
 
 from .._pricing.price_list import PriceList, RatesArgument
 from .._providers.tokens import Tokenizer
@@ -20,6 +20,7 @@ from .block import Block, each_block
 from .meter import Meter, Watch
 
 _P = ParamSpec("_P")
+_Labels = Mapping[str, str]
 _TRACKERS_OPTIONS = (
     "name",
     "per",
@@ -52,6 +53,7 @@ class Metered:
 
     _USAGE_ADVICE: ClassVar[str] = "its reply gave no usage."
 
+    @refuses_trackers_options
     def __init__(
         self,
         tracker: object = None,
@@ -68,8 +70,9 @@ class Metered:
         tokenizer_margin: Amount | None = None,
         watch: Watch = "all",
         stream_usage: bool = True,
-        labels: Mapping[str, str] | None = None,
+        labels: _Labels | Callable[[Any], _Labels] | None = None,
     ) -> None:
+        tracker, texts = self._take_functions(tracker, labels)
         prices = PriceList(input_rate, output_rate, embedding_rate, rates)
         _check_choice("stop", stop, get_args(Stop))
         _check_choice("watch", watch, get_args(Watch))
@@ -87,7 +90,7 @@ class Metered:
             prices,
             stop=stop,
             watch=watch,
-            labels=checked_labels(labels),
+            labels=checked_labels(texts),
             stream_usage=stream_usage,
             max_wait=float(parse_amount(max_wait, "max_wait")),
             tokenizer=tokenizer,
@@ -99,6 +102,10 @@ class Metered:
             self._set_cap(max_cost)
         threads.PATCHES.install()
         self._meter.keep_watching()
+
+    def _take_functions(self, tracker: object, labels: Any) -> tuple[object, Any]:
+        """A subclass that picks these for each call keeps the functions, and returns None."""
+        return tracker, labels
 
     @property
     def tracker(self) -> CostTracker:

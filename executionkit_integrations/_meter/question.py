@@ -43,7 +43,8 @@ class Question(ABC):
     def request_with(self, messages: Sequence[Any]) -> Request: ...
 
     @abstractmethod
-    async def send(self, messages: Sequence[Any]) -> Any: ...
+    def send(self, messages: Sequence[Any]) -> Any:
+        """The reply, or in an async agent an awaitable of it."""
 
     @abstractmethod
     def result_in(self, message: Any) -> str | None:

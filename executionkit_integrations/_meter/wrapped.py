@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from dataclasses import dataclass
 from typing import Any
 
+from .._tracker.waits import Wait, Work
 from .following import AsyncFollowed, Follower
 from .patching import Patch, argument
 
@@ -21,6 +22,10 @@ class Wrapped:
     def proceed(self) -> Any:
         return self.method(*self.args, **self.kwargs)
 
+    async def open_stream(self) -> Any:
+        """As `proceed`, for a method that gives an async stream without being awaited."""
+        return self.proceed()
+
     def argument(self, place: int, name: str) -> Any:
         return argument(self.args, self.kwargs, place, name)
 
@@ -34,6 +39,17 @@ def around(
         return lambda *call: wrap(Wrapped(name, *call))
 
     return [Patch(*owner, name, wrapper_of(name), **options) for owner in owners for name in names]
+
+
+def result_of(blocking: Callable[[], Any], awaiting: Callable[[], Any] | None = None) -> Work[Any]:
+    """Work that calls a function. Under `run_async` it awaits `awaiting`, by default the same."""
+    results = []
+
+    async def wait() -> None:
+        results.append(await (awaiting or blocking)())
+
+    yield Wait(lambda: results.append(blocking()), wait)
+    return results.pop()
 
 
 def at_the_first_read(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:

@@ -6,11 +6,11 @@ from typing import Any
 import wrapt
 
 from .._meter.agent import current_agent
-from .._meter.coroutines import as_async, run_now
 from .._meter.following import AsyncFollowed, follow
 from .._meter.scope import finders
-from .._meter.wrapped import Wrapped, at_the_first_async_read, at_the_first_read
+from .._meter.wrapped import Wrapped, at_the_first_async_read, at_the_first_read, result_of
 from .._providers.fields import part
+from .._tracker.waits import Work, run_async, run_sync
 from ._agents import Budgeted, GraphRun
 
 
@@ -18,14 +18,17 @@ def stream(call: Wrapped) -> Any:
     middleware, steps = _guarded_by(call.instance), call.proceed()
     if middleware is None:
         return steps
-    return at_the_first_read(lambda: follow(steps, GraphRun(middleware, is_async=False)))
+    return at_the_first_read(lambda: follow(steps, GraphRun(middleware)))
 
 
 def astream(call: Wrapped) -> Any:
     middleware, steps = _guarded_by(call.instance), call.proceed()
     if middleware is None:
         return steps
-    start = as_async(lambda: AsyncFollowed(steps, GraphRun(middleware, is_async=True)))
+
+    async def start() -> Any:
+        return AsyncFollowed(steps, GraphRun(middleware))
+
     return at_the_first_async_read(start)
 
 
@@ -48,12 +51,16 @@ class _Guarded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 def _guard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
-    return run_now(_aguard(node, as_async(function), None, args, kwargs))
+    return run_sync(_run_node(node, args[0], partial(function, *args, **kwargs)))
 
 
 async def _aguard(node: str, function: Any, _: object, args: Any, kwargs: Any) -> Any:
-    run, work = current_agent(), partial(function, *args, **kwargs)
-    return await (run.run_node(node, args[0], work) if isinstance(run, GraphRun) else work())
+    return await run_async(_run_node(node, args[0], partial(function, *args, **kwargs)))
+
+
+def _run_node(node: str, state: Any, function: Any) -> Work[Any]:
+    run = current_agent()
+    return run.run_node(node, state, function) if isinstance(run, GraphRun) else result_of(function)
 
 
 async def use_store(call: Wrapped) -> Any:

@@ -1,6 +1,6 @@
 """An agent's model request, as the core's rule for on_limit="answer" needs it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -17,7 +17,7 @@ from ._scope import scope_of
 
 
 class ModelQuestion(Question):
-    def __init__(self, request: Any, send: Callable[[Any], Awaitable[Any]], prompt: str) -> None:
+    def __init__(self, request: Any, send: Callable[[Any], Any], prompt: str) -> None:
         self._model, bound = _unwrapped(request.model)
         scope = scope_of({}, self._model)
         assert scope
@@ -35,8 +35,8 @@ class ModelQuestion(Question):
         is_http = sends_http(type(self._model))
         return read_request(self.scope, self._model, [*system, *messages], self._keywords, is_http)
 
-    async def send(self, messages: Sequence[Any]) -> Any:
-        return await self._send(self._request.override(messages=messages))
+    def send(self, messages: Sequence[Any]) -> Any:
+        return self._send(self._request.override(messages=messages))
 
     def result_in(self, message: Any) -> str | None:
         return message.text if isinstance(message, ToolMessage) else None

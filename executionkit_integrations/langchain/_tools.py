@@ -1,6 +1,7 @@
 """The wraps of LangChain's tools, which do not run once a cap is reached, and of its retrievers."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
@@ -8,7 +9,8 @@ from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from .._meter.handler import Handler
 from .._meter.scope import Scope
 from .._meter.threads import setting
-from .._meter.wrapped import Wrapped
+from .._meter.wrapped import Wrapped, result_of
+from .._tracker.waits import Wait, Work, run_async, run_sync
 from .._values.errors import BudgetError
 from ._scope import as_a_step, ours_in, scope_of
 from ._steps import TOOL
@@ -16,33 +18,12 @@ from ._steps import TOOL
 
 def run(call: Wrapped) -> Any:
     scope = _scope(call)
-    if scope is None:
-        return call.proceed()
-    try:
-        for meter in scope.meters:
-            meter.check(f"The tool {call.instance.name!r}")
-    except BudgetError as error:
-        refusal = scope.to_raise(error)
-        _tell_of_a_start(CallbackManager, call).on_tool_error(refusal)
-        raise refusal from error.__cause__
-    with _in_its_own_blocks(call), setting(TOOL, _tool_and_agent(call)):
-        return call.proceed()
+    return run_sync(_run(scope, call)) if scope else call.proceed()
 
 
 async def arun(call: Wrapped) -> Any:
     scope = _scope(call)
-    if scope is None:
-        return await call.proceed()
-    try:
-        for meter in scope.meters:
-            await meter.acheck(f"The tool {call.instance.name!r}")
-    except BudgetError as error:
-        refusal = scope.to_raise(error)
-        started = await _tell_of_a_start(AsyncCallbackManager, call)
-        await started.on_tool_error(refusal)
-        raise refusal from error.__cause__
-    with _in_its_own_blocks(call), setting(TOOL, _tool_and_agent(call)):
-        return await call.proceed()
+    return await (run_async(_run(scope, call)) if scope else call.proceed())
 
 
 def invoke(call: Wrapped) -> Any:
@@ -61,6 +42,26 @@ def _scope(call: Wrapped) -> Scope | None:
     return scope_of(config, call.instance)
 
 
+def _run(scope: Scope, call: Wrapped) -> Work[Any]:
+    tool, given = call.instance, call.kwargs
+    what = f"The tool {tool.name!r}"
+    try:
+        for meter in scope.meters:
+            yield Wait(partial(meter.check, what), partial(meter.acheck, what))
+    except BudgetError as error:
+        refusal = scope.to_raise(error)
+        # So that tracers show a refused tool as a run that failed.
+        started = yield from result_of(
+            partial(_tell_of_a_start, CallbackManager, call),
+            partial(_tell_of_a_start, AsyncCallbackManager, call),
+        )
+        yield from result_of(partial(started.on_tool_error, refusal))
+        raise refusal from error.__cause__
+    agent = (given.get("metadata") or {}).get("lc_agent_name")
+    with _in_its_own_blocks(call), setting(TOOL, (tool.name, agent)):
+        return (yield from result_of(call.proceed))
+
+
 def _in_its_own_blocks(call: Wrapped) -> ExitStack:
     """LangChain does not pass the `callbacks` of a tool or a chain on to the calls inside it."""
     blocks = ExitStack()
@@ -70,12 +71,7 @@ def _in_its_own_blocks(call: Wrapped) -> ExitStack:
     return blocks
 
 
-def _tool_and_agent(call: Wrapped) -> tuple[str, object]:
-    return call.instance.name, (call.kwargs.get("metadata") or {}).get("lc_agent_name")
-
-
 def _tell_of_a_start(kind: Any, call: Wrapped) -> Any:
-    """So that tracers show a refused tool as a run that failed."""
     tool, given = call.instance, call.kwargs.get
     manager = kind.configure(
         given("callbacks"),

@@ -26,6 +26,7 @@ from .._meter.meter import Meter
 from .._meter.run import Run
 from .._meter.threads import setting
 from .._meter.wrapped import Wrapped
+from .._tracker.waits import run_async, run_sync
 from .._values.errors import BudgetError, BudgetExceededError
 from . import _memory, _pauses
 from ._attached import attached_to
@@ -43,8 +44,8 @@ class WorkflowRun(AgentRun):
         self.workflow = workflow
         self.attached = attached
         # They keep nothing back except under "answer".
-        self.answer = Answer(is_async=True)
-        self.formatting = Answer(is_async=True)  # With an `output_cls`, one more call follows.
+        self.answer = Answer()
+        self.formatting = Answer()  # With an `output_cls`, one more call follows.
         self.is_paused = False  # Whether a tool waits for the user, who may never come back.
         self._running_tools = 0
 
@@ -58,7 +59,7 @@ class WorkflowRun(AgentRun):
         try:
             size = self.on_limit == "answer" and await context.store.get(SIZE, default=None)
             if size and (scope := scope_of(self.attached)):
-                await self.answer.keep_again(size, scope)
+                await run_async(self.answer.keep_again(size, scope))
             return await call.proceed()
         except Exception:  # LlamaIndex lets only the one that waits for an event leave a tool.
             self.is_paused = True
@@ -69,13 +70,13 @@ class WorkflowRun(AgentRun):
                 await self.release()
 
     async def release(self) -> None:
-        await self.answer.release()
-        await self.formatting.release()
+        await run_async(self.answer.release())
+        await run_async(self.formatting.release())
 
     def close(self) -> None:
         super().close()
-        self.answer.release_now()
-        self.formatting.release_now()
+        run_sync(self.answer.release())
+        run_sync(self.formatting.release())
 
 
 class _Step(Run):
@@ -163,8 +164,8 @@ async def ask(call: Wrapped) -> Any:
     question = AgentQuestion(scope, call, run.prompt)
     if output_cls := run.workflow.output_cls or agent.output_cls:
         formatting = FormatQuestion(scope, None, question.messages, agent.llm, output_cls)
-        await run.formatting.keep_for_a_sequel(formatting)
-    return await run.answer.ask(question)
+        await run_async(run.formatting.keep_for_a_sequel(formatting))
+    return await run_async(run.answer.ask(question))
 
 
 async def format_answer(call: Wrapped) -> Any:
@@ -174,9 +175,10 @@ async def format_answer(call: Wrapped) -> Any:
     try:
         if run.on_limit == "end":
             return await call.proceed()
-        await run.answer.release()
+        await run_async(run.answer.release())
         refusal = run.answer.stopped_by or BudgetExceededError()
-        return await run.formatting.give(FormatQuestion(scope, call.method, **call.kwargs), refusal)
+        question = FormatQuestion(scope, call.method, **call.kwargs)
+        return await run_async(run.formatting.give(question, refusal))
     finally:
         run.take_over_refusals()  # LlamaIndex makes a warning of one, and returns the text.
 

@@ -44,8 +44,8 @@ class AgentQuestion(_Question):
     def request_with(self, messages: Sequence[Any]) -> Request:
         return read_request(self.scope, self.llm, "chat", [messages], {"tools": self._tools})
 
-    async def send(self, messages: Sequence[Any]) -> Any:
-        return await self._call.method(*self._before, messages, *self._after, **self._call.kwargs)
+    def send(self, messages: Sequence[Any]) -> Any:
+        return self._call.method(*self._before, messages, *self._after, **self._call.kwargs)
 
     def closing_messages(self) -> list[Any]:
         return [ChatMessage(BEFORE_THE_PROMPT, role="assistant"), ChatMessage(self.prompt)]
@@ -64,8 +64,8 @@ class FormatQuestion(_Question):
         as_xml = messages_to_xml_format(list(messages))
         return read_request(self.scope, self._llm, "chat", [as_xml], {"format": self._output_cls})
 
-    async def send(self, messages: Sequence[Any]) -> Any:
-        return await self._send(messages=messages, llm=self._llm, output_cls=self._output_cls)
+    def send(self, messages: Sequence[Any]) -> Any:
+        return self._send(messages=messages, llm=self._llm, output_cls=self._output_cls)
 
     def closing_messages(self) -> list[Any]:
         return []
