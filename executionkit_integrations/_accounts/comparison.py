@@ -109,9 +109,7 @@ def _compared(
 def _stated(day: date, group: set[str], exports: Sequence[Export]) -> dict[str, int]:
     """The figures that exports of one kind give for the whole group."""
     giving = [each for each in exports if group & each.days[day].keys()]
-    lines = [
-        (name, each.days[day][name]) for each in giving for name in group & each.days[day].keys()
-    ]
+    lines = [line for each in giving for line in each.days[day].items() if line[0] in group]
     names = {name for name, _ in lines}
     if len(names) < len(lines) or (UNGROUPED in names and len(giving) > 1):
         raise ValueError(

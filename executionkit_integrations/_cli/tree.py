@@ -18,23 +18,15 @@ _MOST_CHILDREN = 20
 
 
 class Tree:
-    """Over chosen days, a budget has their spend, and the cap that is in force now."""
+    """Each budget over the chosen days, or else over its own current period."""
 
     def __init__(
         self, books: Books, budgets: Sequence[Budget], query: Query, days: Days | None
     ) -> None:
         self._days, self._top = days, query.top
-        self._above = min((parent_of(each.key) for each in budgets), default="")
-        spent: defaultdict[str, Tally] = defaultdict(Tally)
-        for budget in budgets:
-            if days and parent_of(budget.key) == self._above:
-                for row in budget.spend(books, days).sums(depth=query.depth):
-                    spent[row.budget] = spent[row.budget].plus(row.tally)
+        self._above = min((parent_of(budget.key) for budget in budgets), default="")
         self._children: defaultdict[str, list[Budget]] = defaultdict(list)
-        for budget in budgets:
-            if days:
-                balance = budget.balance._replace(tally=spent[budget.key], reserved=0)
-                budget = budget._replace(balance=balance)
+        for budget in self._over_the_days(books, budgets, query.depth) if days else budgets:
             self._children[parent_of(budget.key)].append(budget)
 
     def fields(self) -> Sequence[str]:
@@ -52,7 +44,7 @@ class Tree:
 
     def table(self, most_rows: int | None) -> Table:
         """With no `most_rows`, every child is listed."""
-        most_children = self._top or (most_rows and _MOST_CHILDREN)
+        most_children = self._top or (_MOST_CHILDREN if most_rows else None)
         budgets = list(self._below(self._above, most_children))
         total = sum(top.balance.spent for top in self._children[self._above])
         rows = []
@@ -72,6 +64,17 @@ class Tree:
             notes.append("Some tokens had no rate, so they cost nothing here. See --by model.")
         return Table(rows, self._days.in_words() if self._days else "", notes)
 
+    def _over_the_days(
+        self, books: Books, budgets: Sequence[Budget], depth: int | None
+    ) -> Iterator[Budget]:
+        """Each keeps the cap that is in force now, as that is exported."""
+        spent: defaultdict[str, Tally] = defaultdict(Tally)
+        for top in (budget for budget in budgets if parent_of(budget.key) == self._above):
+            for row in top.spend(books, self._days).sums(depth=depth):
+                spent[row.budget] = spent[row.budget].plus(row.tally)
+        for key, label, balance, _ in budgets:
+            yield Budget(key, label, balance._replace(tally=spent[key], reserved=0))
+
     def _below(self, key: str, most_children: int | None) -> Iterator[Budget]:
         """The dearest children, each followed by its own, and then one for the rest."""
         children = self._children.get(key, [])
@@ -79,9 +82,13 @@ class Tree:
         for child in children[:most_children]:
             yield child
             yield from self._below(child.key, most_children)
-        if most_children and (rest := [child.balance for child in children[most_children:]]):
-            balance = Balance(sum_of(each.tally for each in rest), sum(e.reserved for e in rest))
-            yield Budget(budget_key(key or None, rest_name(len(rest))), NO_LABEL, balance, True)
+        if most_children and len(children) > most_children:
+            rest = [child.balance for child in children[most_children:]]
+            total = Balance(
+                sum_of(each.tally for each in rest), sum(each.reserved for each in rest)
+            )
+            name = rest_name(len(rest))
+            yield Budget(budget_key(key or None, name), NO_LABEL, total, is_rest=True)
 
 
 def budget_cells(name: str, budget: Budget, middle: Cells) -> Cells:
