@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from .._values.periods import ALL_TIME, Slot, slot_of
 from .._values.usage import CallUsage, Reply, Tally
 from ._types import OPEN, Balance, Charge, Details, Entry, Label
+
+Record = TypeVar("Record", Details, Reply, CallUsage)
 
 FORMAT_VERSION = 2
 DROPS_AT_ONCE = 500  # Of expired things, so that no call waits for a whole day's.
@@ -79,17 +80,9 @@ def encode_entry(entry: Entry) -> str:
     day, hour, _ = entry.slot
     record: list[object] = [entry.id, day, hour, list(entry.amounts.items()), None]
     if charge:
-        shares = list(charge.tallies.items())
-        record[-1] = [
-            day,
-            hour,
-            charge.hourly,
-            charge.rows_until,
-            charge.model,
-            charge.step,
-            shares,
-        ]
-        record += [charge.entry_until, charge.details and _plain_details(charge.details)]
+        row = [day, hour, charge.hourly, charge.rows_until, charge.model, charge.step]
+        record[-1] = [*row, list(charge.tallies.items())]
+        record += [charge.entry_until, charge.details and _plain(charge.details)]
     return to_json(record)
 
 
@@ -100,7 +93,7 @@ def decode_entry(root: str, record: str | bytes, revision: int = OPEN) -> Entry:
         _, _, hourly, rows_until, model, step, shares = booked
         entry_until, details = additions or (rows_until, None)
         tallies = {budget: Tally(*numbers) for budget, numbers in shares}
-        details = details and _details_from(details)
+        details = details and _restored(Details, {"id": "", **details})
         charge = Charge(model, step, tallies, hourly, rows_until, entry_until, details)
         if revision == OPEN:
             entry.estimate = lambda: charge
@@ -109,6 +102,7 @@ def decode_entry(root: str, record: str | bytes, revision: int = OPEN) -> Entry:
     return entry
 
 
+@lru_cache(maxsize=64)
 def encode_label(label: Label) -> str:
     return to_json(label)
 
@@ -117,50 +111,30 @@ def decode_label(record: str | bytes | None) -> Label | None:
     return Label(*json.loads(record)) if record else None
 
 
-# Fields are written by name, and only where they are set, so that later releases can add more.
-_DETAILS_FIELDS = [each.name for each in fields(Details)]
-_REPLY_FIELDS = [each.name for each in fields(Reply)]
+# The fields of `Details` and of `Reply` that are lists of replies.
+_OF_REPLIES = ("replies", "passes")
 
 
-def _plain_details(details: Details) -> dict[str, Any]:
-    plain = _set_fields(details, _DETAILS_FIELDS)
-    if details.replies:
-        plain["replies"] = [_plain_reply(reply) for reply in details.replies]
-    return plain
-
-
-def _plain_reply(reply: Reply) -> dict[str, Any]:
-    plain = _set_fields(reply, _REPLY_FIELDS)
-    if reply.usage:
-        plain["usage"] = _set_fields(reply.usage, CallUsage._fields)
-        if reply.usage.stated_cost is not None:  # It may be 0.
-            plain["usage"]["stated_cost"] = reply.usage.stated_cost
-    if reply.passes:
-        plain["passes"] = [_plain_reply(each) for each in reply.passes]
-    return plain
-
-
-def _set_fields(source: object, names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(source, name))}
-
-
-def _details_from(plain: dict[str, Any]) -> Details:
-    details = Details(**{"id": "", **_known_fields(plain, _DETAILS_FIELDS)})
-    details.replies = tuple(map(_reply_from, plain.get("replies", ())))
-    return details
-
-
-def _reply_from(plain: dict[str, Any]) -> Reply:
-    reply = Reply(**_known_fields(plain, _REPLY_FIELDS))
+def _plain(record: Details | Reply | CallUsage) -> dict[str, Any]:
+    """Fields are written by name, and only where they are set, so that releases can add more."""
+    plain = {name: value for name in record.__match_args__ if (value := getattr(record, name))}
+    for name in plain.keys() & _OF_REPLIES:
+        plain[name] = [_plain(reply) for reply in plain[name]]
     if "usage" in plain:
-        reply.usage = CallUsage(**_known_fields(plain["usage"], CallUsage._fields))
-    reply.passes = tuple(map(_reply_from, plain.get("passes", ())))
-    return reply
+        plain["usage"] = _plain(plain["usage"])
+    if isinstance(record, CallUsage) and record.stated_cost is not None:  # It may be 0.
+        plain["stated_cost"] = record.stated_cost
+    return plain
 
 
-def _known_fields(plain: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in plain.items()
-        if name in names
-    }
+def _restored(kind: type[Record], plain: dict[str, Any]) -> Record:
+    """The reverse of `_plain`. It passes over the fields that only a later release knows."""
+    values = {name: plain[name] for name in kind.__match_args__ if name in plain}
+    for name, value in values.items():
+        if name in _OF_REPLIES:
+            values[name] = tuple(_restored(Reply, reply) for reply in value)
+        elif name == "usage":
+            values[name] = _restored(CallUsage, value)
+        elif isinstance(value, list):
+            values[name] = tuple(value)
+    return kind(**values)

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,10 +26,6 @@ _SOCKET_TIMEOUT = "it did not answer within the client's socket_timeout. Check i
 _AS_BYTES = {NEVER_DECODE: True}  # Replies are binary, whatever the client's `decode_responses`.
 
 
-class OvertakenError(Exception):
-    """A write did nothing, because a later one from the same process reached Redis first."""
-
-
 class Link:
     """The user's own client, used as it was set up: with its timeouts, retries and routing."""
 
@@ -47,20 +43,19 @@ class Link:
             status, value = self._send(partial(_evaluate, job))
             if status == b"ok":
                 return value
-            if status == b"overtaken":
-                raise OvertakenError
-            if status != b"declare":
+            if status == b"declare":
+                job.names.extend(map(bytes.decode, value))
+            elif status != b"overtaken":  # By another thread's write. The next attempt is newer.
                 raise unavailable(self.identity, _objection(job.root, status, value.decode()))
-            job = job._replace(names=[*job.names, *map(bytes.decode, value)])
 
-    def try_together(self, jobs: Sequence[Job]) -> list[Any]:
-        """Each job's value, from one round trip. It is None where the job must run alone."""
-        if len(jobs) == 1:
-            return [None]
-        replies = self._send(partial(_evaluate_together, jobs))
-        return [
-            each[1] if isinstance(each, list) and each[0] == b"ok" else None for each in replies
-        ]
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """Each job's value or error. Those that a shared round trip does not finish run alone."""
+        replies = self._send(partial(_evaluate_together, jobs)) if jobs[1:] else [None] * len(jobs)
+        for job, reply in zip(jobs, replies, strict=True):
+            try:
+                yield reply[1] if isinstance(reply, list) and reply[0] == b"ok" else self.run(job)
+            except StoreUnavailableError as error:
+                yield error
 
     def scan(self, pattern: str) -> list[str]:
         """The keys that match, on every node."""

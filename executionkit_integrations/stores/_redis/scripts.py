@@ -1,4 +1,4 @@
-"""The scripts in lua/, and the keys that they work on.
+"""The scripts in lua/, the keys that they work on, and the values that they return.
 
 Each key's name follows `executionkit:{<root>}:`. Format 1 has the same keys down to `ended`, so
 migrating a tree only raises its `format`, which shuts older workers out. FORMAT_1_NAMES are the
@@ -21,15 +21,26 @@ keys that only they used.
 | senders, senders-seen | hash, sorted set | What each process may send again; when it last wrote |
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from hashlib import sha1
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from .._format import DROPS_AT_ONCE, FORMAT_VERSION, LIMB, MAX_STEPS_PER_DAY, OTHER_STEPS, to_json
-from .._types import LAPSED, OPEN, SETTLED
+from ..._values.usage import Tally
+from .._format import (
+    DROPS_AT_ONCE,
+    FORMAT_VERSION,
+    LIMB,
+    MAX_STEPS_PER_DAY,
+    OTHER_STEPS,
+    balance_from,
+    join,
+    to_json,
+)
+from .._types import LAPSED, OPEN, SETTLED, Balance
 
 _GENERATION = 100_000  # The members at which a key replaces its "-earlier" one.
 
@@ -40,12 +51,13 @@ local MAX_STEPS_PER_DAY, OTHER_STEPS = {MAX_STEPS_PER_DAY}, '{quote(OTHER_STEPS)
 """
 
 # Every script declares these. The format comes first, as common.lua reads the prefix from it.
-_COMMON_NAMES = ("format", "holds", "leases", "reserved", "overrides", "totals:all")
-# The others are declared only where they are needed, as redis-py takes a while over each.
-WRITE_NAMES = ("ended", "ended-earlier", "senders", "senders-seen")
-REVISABLE_NAMES = ("estimates", "estimates-earlier", "provisional", "provisional-earlier")
-BUDGET_NAMES = ("expiry", "budgets", "labels", "receipts")
+_BUDGET_NAMES = ("format", "totals:all", "overrides", "receipts", "expiry", "budgets", "labels")
+_CALL_NAMES = ("holds", "leases", "reserved", "ended", "ended-earlier", "senders", "senders-seen")
+_REVISABLE_NAMES = ("estimates", "estimates-earlier", "provisional", "provisional-earlier")
 FORMAT_1_NAMES = ("inventory", "lapsed", "lapsed-shares", "lapsed-order")
+
+_TALLY = struct.Struct("<13d")
+_BALANCE = struct.Struct("<19d")  # A tally and three amounts.
 
 
 class Script:
@@ -71,13 +83,13 @@ class Job(NamedTuple):
 
     script: Script
     root: str
-    names: Sequence[str]  # Of the keys that it may touch, beyond the common ones.
-    request: Mapping[str, object]
+    names: list[str]  # Of the other keys that it may touch. The script may ask for more.
+    make_request: Callable[[], Mapping[str, object]]  # It is called for each attempt.
 
     def arguments(self) -> list[object]:
         """What follows the script in EVAL or EVALSHA."""
         keys = _keys_of(self.root, tuple(self.names))
-        return [len(keys), *keys, to_json(self.request)]
+        return [len(keys), *keys, to_json(self.make_request())]
 
 
 def key_of(root: str, name: str) -> str:
@@ -93,6 +105,20 @@ def row_names(days: Iterable[str]) -> list[str]:
     return [f"{kind}:{day}" for day in days for kind in ("rows", "index")]
 
 
+def word(text: str) -> str:
+    """Any text as ASCII with no spaces."""
+    return quote(text, safe="")
+
+
+def read_tallies(packed: bytes) -> list[Tally]:
+    return [join(list(map(int, numbers))) for numbers in _TALLY.iter_unpack(packed)]
+
+
+def read_balances(packed: bytes) -> list[Balance]:
+    return [balance_from(list(map(int, numbers))) for numbers in _BALANCE.iter_unpack(packed)]
+
+
 @lru_cache(maxsize=64)
 def _keys_of(root: str, names: tuple[str, ...]) -> list[bytes]:
-    return [key_of(root, name).encode() for name in dict.fromkeys(_COMMON_NAMES + names)]
+    declared = dict.fromkeys(_BUDGET_NAMES + _CALL_NAMES + _REVISABLE_NAMES + names)
+    return [key_of(root, name).encode() for name in declared]

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from ..._values.errors import StoreUnavailableError
 from ..._values.periods import ALL_TIME
 from ..._values.usage import Tally
 from .._errors import no_journal
-from .._format import decode_label, keep_until
+from .._format import decode_entry, decode_label, keep_until
 from .._requests import fields, limbs
 from .._types import (
     Account,
@@ -25,26 +26,11 @@ from .._types import (
     Write,
     below,
 )
+from . import scripts
 from .address import Client, checked_client
-from .encoding import read_balances, read_open_entry, read_tallies, word
 from .link import Link, UrlLink
-from .scripts import (
-    BUDGET_NAMES,
-    CLEAR,
-    EXPIRE,
-    FORMAT_1_NAMES,
-    READ,
-    REVISABLE_NAMES,
-    SETTINGS,
-    SUMS,
-    WRITE_NAMES,
-    Job,
-    Script,
-    key_of,
-    period_names,
-    row_names,
-)
-from .sender import Result, Sender
+from .scripts import Job, Script, key_of, period_names, read_balances, read_tallies, row_names, word
+from .writing import Result, Sender
 
 # Redis runs one script at a time, so listings are read in short pages.
 _ROWS_AT_ONCE = 10_000
@@ -95,40 +81,53 @@ class RedisStore:
         return sender.write(writes)
 
     def renew(self, root: str, entry_ids: Sequence[str], lease: float) -> None:
-        self._run(SETTINGS, root, [], action="renew", ids=entry_ids, lease=lease)
+        self._run(scripts.SETTINGS, root, [], action="renew", ids=entry_ids, lease=lease)
 
     def override(self, root: str, budget: str, cap: int | None) -> None:
-        self._run(SETTINGS, root, BUDGET_NAMES, action="override", budget=budget, cap=limbs(cap))
+        self._run(scripts.SETTINGS, root, [], action="override", budget=budget, cap=limbs(cap))
 
     def mark(self, root: str, account: Account, name: str, token: str) -> bool:
         budget, period = account
         mark = {"budget": budget, "period": period, "keep_until": keep_until(period)}
         mark |= {"name": word(name), "token": word(token)}
-        names = [*BUDGET_NAMES, *period_names([period])]
-        return bool(self._run(SETTINGS, root, names, action="mark", **mark))
+        return bool(
+            self._run(scripts.SETTINGS, root, period_names([period]), action="mark", **mark)
+        )
 
     def clear(self, root: str, budgets: Sequence[str], clearing: Clearing) -> None:
         parts = [part for parts in clearing.credits.values() for part in parts]
         periods = period_names([ALL_TIME, *clearing.periods, *clearing.credits, *parts])
-        names = [*periods, *BUDGET_NAMES, *WRITE_NAMES, *REVISABLE_NAMES, *FORMAT_1_NAMES]
-        self._run(CLEAR, root, names, budgets=budgets, has_root=root in budgets, **asdict(clearing))
+        names = [*periods, *scripts.FORMAT_1_NAMES]
+        self._run(
+            scripts.CLEAR,
+            root,
+            names,
+            budgets=budgets,
+            has_root=root in budgets,
+            **asdict(clearing),
+        )
 
     def forget_calls(self, root: str, keys: Keys) -> bool:
         return False
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
-        jobs = [Job(EXPIRE, root, ["expiry", *WRITE_NAMES], {"now": now}) for root in roots]
-        replies = zip(jobs, self._link.try_together(jobs), strict=True)
-        have_more = [self._link.run(job) if reply is None else reply for job, reply in replies]
-        return any(have_more)
+        jobs = [Job(scripts.EXPIRE, root, [], partial(dict, now=now)) for root in roots]
+        has_more = False
+        for reply in self._link.run_all(jobs):
+            if isinstance(reply, StoreUnavailableError):
+                raise reply
+            has_more |= bool(reply)
+        return has_more
 
     def read(self, root: str, accounts: Sequence[Account]) -> tuple[list[Balance], list[Entry]]:
         names = period_names({period for _, period in accounts})
-        balances, overdue = self._run(READ, root, names, query="balances", accounts=accounts)
-        return read_balances(balances), [read_open_entry(root, each) for each in overdue]
+        balances, overdue = self._run(
+            scripts.READ, root, names, query="balances", accounts=accounts
+        )
+        return read_balances(balances), _open_entries(root, overdue)
 
     def holds(self, root: str, which: Literal["live", "overdue"]) -> list[Entry]:
-        return [read_open_entry(root, record) for record in self._run(READ, root, [], query=which)]
+        return _open_entries(root, self._run(scripts.READ, root, [], query=which))
 
     def journal(
         self, root: str, budget: str, since: float, until: float, run_id: str | None
@@ -137,14 +136,16 @@ class RedisStore:
 
     def sums(self, root: str, selection: Selection) -> Iterator[Row]:
         keys, deepest, first_day, last_day, hour, by = selection
-        names = map(bytes.decode, self._run(READ, root, ["expiry"], query="dated"))
+        names = map(bytes.decode, self._run(scripts.READ, root, [], query="dated"))
         stored_days = (name.removeprefix("rows:") for name in names if name.startswith("rows:"))
         days = sorted(day for day in stored_days if first_day <= day <= last_day)
         if not days:
             return
         request = {"days": days, "hour": hour, "deepest": deepest, "by": dict.fromkeys(by, True)}
         count = min(_ROWS_AT_ONCE // len(days) + 1, _FIELDS_AT_ONCE)
-        for groups, packed in self._pages(SUMS, root, row_names(days), keys, count, **request):
+        for groups, packed in self._pages(
+            scripts.SUMS, root, row_names(days), keys, count, **request
+        ):
             for group, tally in zip(groups, read_tallies(packed), strict=True):
                 day, budget, model, step = group.split(" ")
                 yield Row(budget, day, unquote(model), unquote(step), tally)
@@ -171,14 +172,12 @@ class RedisStore:
     def close(self) -> None:
         self._link.close()
 
-    def _run(self, script: Script, root: str, names: Sequence[str], /, **request: object) -> Any:
-        return self._link.run(Job(script, root, names, fields(**request)))
+    def _run(self, script: Script, root: str, names: list[str], /, **request: object) -> Any:
+        return self._link.run(Job(script, root, names, partial(fields, **request)))
 
     def _pages_of(self, root: str, name: str, keys: Keys, **request: object) -> Iterator[list[Any]]:
         """A query's replies for the budgets' fields in the hash of this name."""
-        return self._pages(
-            READ, root, ["budgets", name], keys, _FIELDS_AT_ONCE, hash=name, **request
-        )
+        return self._pages(scripts.READ, root, [name], keys, _FIELDS_AT_ONCE, hash=name, **request)
 
     def _pages(
         self, script: Script, root: str, names: list[str], keys: Keys, count: int, **request: object
@@ -193,3 +192,8 @@ class RedisStore:
             if last is None:
                 return
             start = f"({last.decode()}"
+
+
+def _open_entries(root: str, records: list[bytes]) -> list[Entry]:
+    """Format 1 puts a line before each record."""
+    return [decode_entry(root, record.rpartition(b"\n")[2]) for record in records]

@@ -1,4 +1,4 @@
--- How an entry moves the counters. _requests.py and encoding.py say what an entry holds.
+-- How an entry moves the counters. _requests.py and writing.py say what an entry holds.
 
 local function keep(dated_key, keep_until)
   if type(keep_until) == 'number' then call('ZADD', EXPIRY, 'GT', keep_until, dated_key) end

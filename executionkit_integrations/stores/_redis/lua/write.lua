@@ -1,4 +1,4 @@
--- `Store.write` for one tree. Request: the `writes`, and the fields that sender.py explains.
+-- `Store.write` for one tree. Request: the `writes`, and the fields that writing.py explains.
 -- Returns for each write its verdict, a space and its balances.
 local CHECK_EVERY_MS = 60000
 
