@@ -117,7 +117,8 @@ _OF_REPLIES = ("replies", "passes")
 
 def _plain(record: Details | Reply | CallUsage) -> dict[str, Any]:
     """Fields are written by name, and only where they are set, so that releases can add more."""
-    plain = {name: value for name in record.__match_args__ if (value := getattr(record, name))}
+    names: Sequence[str] = record.__match_args__
+    plain = {name: value for name in names if (value := getattr(record, name))}
     for name in plain.keys() & _OF_REPLIES:
         plain[name] = [_plain(reply) for reply in plain[name]]
     if "usage" in plain:

@@ -51,9 +51,11 @@ local MAX_STEPS_PER_DAY, OTHER_STEPS = {MAX_STEPS_PER_DAY}, '{quote(OTHER_STEPS)
 """
 
 # Every script declares these. The format comes first, as common.lua reads the prefix from it.
-_BUDGET_NAMES = ("format", "totals:all", "overrides", "receipts", "expiry", "budgets", "labels")
-_CALL_NAMES = ("holds", "leases", "reserved", "ended", "ended-earlier", "senders", "senders-seen")
-_REVISABLE_NAMES = ("estimates", "estimates-earlier", "provisional", "provisional-earlier")
+_COMMON_NAMES = ["format", "totals:all", "overrides", "holds", "leases", "reserved"]
+_COMMON_NAMES += ["ended", "ended-earlier", "senders", "senders-seen"]
+# A reservation leaves these out, as redis-py takes a while over each.
+OTHER_NAMES = ["expiry", "budgets", "labels", "receipts"]
+OTHER_NAMES += ["estimates", "estimates-earlier", "provisional", "provisional-earlier"]
 FORMAT_1_NAMES = ("inventory", "lapsed", "lapsed-shares", "lapsed-order")
 
 _TALLY = struct.Struct("<13d")
@@ -83,7 +85,7 @@ class Job(NamedTuple):
 
     script: Script
     root: str
-    names: list[str]  # Of the other keys that it may touch. The script may ask for more.
+    names: list[str]  # Of the keys that it may touch, beyond the common ones. It may ask for more.
     make_request: Callable[[], Mapping[str, object]]  # It is called for each attempt.
 
     def arguments(self) -> list[object]:
@@ -105,6 +107,7 @@ def row_names(days: Iterable[str]) -> list[str]:
     return [f"{kind}:{day}" for day in days for kind in ("rows", "index")]
 
 
+@lru_cache(maxsize=64)
 def word(text: str) -> str:
     """Any text as ASCII with no spaces."""
     return quote(text, safe="")
@@ -120,5 +123,4 @@ def read_balances(packed: bytes) -> list[Balance]:
 
 @lru_cache(maxsize=64)
 def _keys_of(root: str, names: tuple[str, ...]) -> list[bytes]:
-    declared = dict.fromkeys(_BUDGET_NAMES + _CALL_NAMES + _REVISABLE_NAMES + names)
-    return [key_of(root, name).encode() for name in declared]
+    return [key_of(root, name).encode() for name in dict.fromkeys([*_COMMON_NAMES, *names])]

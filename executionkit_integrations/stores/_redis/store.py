@@ -111,7 +111,7 @@ class RedisStore:
         return False
 
     def drop_expired(self, roots: Collection[str], now: int) -> bool:
-        jobs = [Job(scripts.EXPIRE, root, [], partial(dict, now=now)) for root in roots]
+        jobs = [Job(scripts.EXPIRE, root, ["expiry"], partial(dict, now=now)) for root in roots]
         has_more = False
         for reply in self._link.run_all(jobs):
             if isinstance(reply, StoreUnavailableError):
@@ -173,7 +173,9 @@ class RedisStore:
         self._link.close()
 
     def _run(self, script: Script, root: str, names: list[str], /, **request: object) -> Any:
-        return self._link.run(Job(script, root, names, partial(fields, **request)))
+        return self._link.run(
+            Job(script, root, scripts.OTHER_NAMES + names, partial(fields, **request))
+        )
 
     def _pages_of(self, root: str, name: str, keys: Keys, **request: object) -> Iterator[list[Any]]:
         """A query's replies for the budgets' fields in the hash of this name."""

@@ -8,7 +8,7 @@ Requests are numbered, so that one that the network held up cannot be applied af
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from .._format import encode_entry
 from .._requests import Fields, request_for
 from .._types import OPEN, SETTLED, Outcome, Write
 from .link import Link
-from .scripts import WRITE, Job, period_names, read_balances, row_names, word
+from .scripts import OTHER_NAMES, WRITE, Job, period_names, read_balances, row_names, word
 
 Result = Outcome | StoreUnavailableError
 
@@ -36,7 +36,7 @@ class Sender:
         for write in writes:
             trees.setdefault(write.root, []).append(write)
         jobs = [
-            Job(WRITE, root, list(_dated_names(batch)), partial(self._request, root, batch))
+            Job(WRITE, root, _names_for(batch), partial(self._request, root, batch))
             for root, batch in trees.items()
         ]
         # Only these could count twice: any other revision needs an earlier one to be stored.
@@ -68,14 +68,20 @@ class Sender:
         return Outcome(verdict.decode(), read_balances(balances))  # type: ignore[arg-type]
 
 
-def _dated_names(writes: Sequence[Write]) -> Iterator[str]:
-    """The keys of days and periods that these writes may touch."""
+def _names_for(writes: Sequence[Write]) -> list[str]:
+    """The keys that these writes may touch."""
+    names = []
     for write in writes:
-        yield from period_names(limit.period for limit in write.limits)
-        if write.entry and write.entry.revision != OPEN:
-            day, _, periods = write.entry.slot
-            kind = "credits" if write.entry.credit else "totals"
-            yield from [f"steps:{day}", *row_names([day]), *(f"{kind}:{each}" for each in periods)]
+        names += period_names(limit.period for limit in write.limits)
+        entry = write.entry
+        if entry and entry.revision == OPEN:
+            continue
+        names += OTHER_NAMES
+        if entry:
+            day, _, periods = entry.slot
+            kind = "credits" if entry.credit else "totals"
+            names += [f"steps:{day}", *row_names([day]), *(f"{kind}:{each}" for each in periods)]
+    return list(dict.fromkeys(names))
 
 
 def _fields_of(write: Write) -> Fields:

@@ -99,15 +99,15 @@ def _reserve(db: Connection, entry: Entry, write: Write) -> Outcome:
 
 def _put(db: Connection, entry: Entry) -> bool:
     """Returns False for a credit that has counted under another id."""
-    finding = db.execute("SELECT * FROM entries WHERE id = ?", [entry.id])
-    old = next((dict(Row(finding, values)) for values in finding.fetchall()), None)
     closing = db.execute("DELETE FROM holds WHERE root = ? AND id = ?", (entry.root, entry.id))
     was_open = closing.rowcount > 0
+    old = None if was_open else _find(db, entry.id)
     if not entry.follows(old["revision"] if old else None, was_open):
         return True
     if entry.credit and not _add_credit(db, entry, entry.credit):
         return False
-    shares = entry.shares([key for key in entry.budgets if old and _take_off(db, entry, old, key)])
+    counted = [key for key in entry.budgets if _take_off(db, entry, old, key)] if old else []
+    shares = entry.shares(counted)
     began, run_id, record = journal_columns(entry).values()
     if old and old["record"] is None and entry.revision > SETTLED:
         run_id = record = None  # It has been forgotten.
@@ -129,8 +129,14 @@ def _put(db: Connection, entry: Entry) -> bool:
         until = charge and charge.rows_until
         db.execute(_ADD_TO_ROW, (key, *row, until, *figures))
         db.execute(_KEEP_ROW, (until, key, *row, until))
-    _add_amounts(db, _ADD_TO_RESERVED, entry, to_release)
+    if to_release:
+        _add_amounts(db, _ADD_TO_RESERVED, entry, to_release)
     return True
+
+
+def _find(db: Connection, entry_id: str) -> dict[str, Any] | None:
+    cursor = db.execute("SELECT * FROM entries WHERE id = ?", [entry_id])
+    return next((dict(Row(cursor, values)) for values in cursor.fetchall()), None)
 
 
 def _add_amounts(db: Connection, sql: str, entry: Entry, amounts: Mapping[str, int]) -> None:
