@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.util import Finalize
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -22,9 +21,7 @@ from .threads import pool
 from .waits import Wait, Work, run_sync
 from .writer import Job, Writer
 
-LOOP_SECONDS = 0.05  # How long sync code may hold up an event loop.
-BUSY_SECONDS = 0.02  # The same for a settle, while this process has other calls open.
-PASS_SECONDS = 0.01  # Once one pass of a loop has waited this long, its other settles do not wait.
+LOOP_SECONDS = 0.05  # How long settles by sync code may hold up one pass of an event loop.
 MOST_OWED = 50_000
 
 _GRACE_SECONDS = 0.05  # After the timeout, for the store's own error, which says more than ours.
@@ -122,16 +119,14 @@ class SharedClient(StoreClient):
         await asyncio.shield(asyncio.wrap_future(pool().submit(change)))
 
     def briefly(self, work: Callable[[], T]) -> T | None:
-        loop = asyncio._get_running_loop()
-        if loop is None:
+        if asyncio._get_running_loop() is None:
             return work()
-        began, result = time.monotonic(), None
         future = pool().submit(work)
-        with suppress(TimeoutError):
-            result = result_within(future, LOOP_SECONDS)
-        future.cancel()  # Otherwise jobs would pile up while the store does not answer.
-        self._note_held_up(loop, began)
-        return result
+        try:
+            return result_within(future, LOOP_SECONDS)
+        except TimeoutError:
+            future.cancel()  # Otherwise jobs would pile up while the store does not answer.
+            return None
 
     def flush(self, root: str) -> None:
         if self._writer.has_work:
@@ -181,17 +176,15 @@ class SharedClient(StoreClient):
             settle.bell.listen(seconds)
             return
         earlier = self._last_on_a_loop and self._last_on_a_loop()
-        is_behind = earlier and earlier.result is None
-        if not is_behind and self._waited.get(loop, 0) < PASS_SECONDS:
-            began = time.monotonic()
-            settle.bell.listen(BUSY_SECONDS if self._open_calls.by_hold else LOOP_SECONDS)
-            self._note_held_up(loop, began)
         self._last_on_a_loop = ref(settle)
-
-    def _note_held_up(self, loop: asyncio.AbstractEventLoop, since: float) -> None:
+        if earlier and earlier.result is None:
+            return
         if loop not in self._waited:
+            self._waited[loop] = 0
             loop.call_soon(self._waited.pop, loop, None)
-        self._waited[loop] = self._waited.get(loop, 0) + time.monotonic() - since
+        began = time.monotonic()
+        settle.bell.listen(max(LOOP_SECONDS - self._waited[loop], 0))
+        self._waited[loop] += time.monotonic() - began
 
     def _flush_all(self) -> None:
         """Try every tree that is owed something, and let the writer end its step."""

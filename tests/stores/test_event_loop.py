@@ -12,8 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from langchain_core.tools import tool
 
-from executionkit_integrations import BudgetExceededError, CostTracker
+from executionkit_integrations import BudgetExceededError, CallUsage, CostTracker
 from executionkit_integrations._tracker import shared_client, threads, writer
+from executionkit_integrations._tracker.waits import Bell
+from executionkit_integrations._values.usage import Reply
+from tests.core.calls import metered, new_call
 from tests.stores.books import balance, books_at
 from tests.stores.calls import CALLERS, COST, REPLY, LangChainCaller, billed
 from tests.stores.helpers import forking, wait_until
@@ -94,35 +97,33 @@ async def test_work_that_a_loop_gave_up_on_does_not_pile_up(stuck, monkeypatch):
     assert len(reads) <= 128
 
 
-async def test_a_settle_waits_less_while_another_call_is_open(provider, stuck, monkeypatch):
-    tracker, block = stuck
-    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
-    with provider.hold():
-        call = asyncio.ensure_future(LangChainCaller(provider, tracker).aask())
-        await asyncio.to_thread(provider.wait_for_held, 1)
-        with block:
-            tracker.charge(1)
-    await call
-    assert (await tracker.astatus()).total_cost == 1 + COST
-
-
 async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, monkeypatch):
-    monkeypatch.setattr(shared_client, "PASS_SECONDS", 0)
+    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 0)
     monkeypatch.setattr(writer, "RETRY_SECONDS", 3600)
     CostTracker(name="acme", store=sqlite_url).charge(1)
     wait_until(lambda: balance(books_at(sqlite_url), "acme") == (10**12, 0))
 
 
-async def test_a_pass_of_the_loop_waits_for_only_so_many_settles(stuck, monkeypatch):
+async def test_settles_hold_up_one_pass_of_the_loop_for_only_so_long(stuck, monkeypatch):
     tracker, block = stuck
-    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
-    monkeypatch.setattr(shared_client, "PASS_SECONDS", 1e-9)
-    await tracker.astatus()
-    tracker.charge(1)
+    waits, listen = [], Bell.listen
+
+    def listen_and_note(bell, seconds):
+        if threading.current_thread() is threading.main_thread():
+            waits.append(seconds)
+        listen(bell, seconds)
+
+    monkeypatch.setattr(Bell, "listen", listen_and_note)
     with block:
         tracker.charge(1)
-    assert (await tracker.astatus()).total_cost == 2
-    await asyncio.sleep(0)  # A new pass, even if that read was done before it was awaited.
+    assert tracker.total_cost == 1
+    waits.clear()
+    tracker.charge(1)
+    assert waits == [0]
+
+    assert tracker.total_cost == 2
+    await asyncio.sleep(0)  # A new pass.
+    monkeypatch.setattr(shared_client, "LOOP_SECONDS", 3600)
     with pytest.raises(BudgetExceededError):  # Only a charge that waits can know.
         tracker.charge(8)
 
@@ -183,12 +184,22 @@ async def test_waiting_for_another_processs_reservation_leaves_the_loop_free(
     assert (await tracker.astatus()).total_cost == billed(provider) == 2 * COST
 
 
-async def test_300_charges_with_a_subscriber_start_only_a_few_threads(redis_url, monkeypatch):
+@pytest.mark.parametrize("work", ["charges", "calls"])
+async def test_300_at_once_with_a_subscriber_start_only_a_few_threads(redis_url, monkeypatch, work):
     tracker, heard, started = CostTracker(store=redis_url), [], []
     tracker.subscribe(heard.append)
+
+    async def spend_1():
+        if work == "charges":
+            await tracker.acharge(1)
+        else:
+            call = new_call(metered(tracker))
+            await call.astart()
+            await call.aend(Reply(CallUsage(1, 1000)))
+
     start = threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda it: (started.append(it), start(it)))
-    await asyncio.gather(*[tracker.acharge(1) for _ in range(300)])
+    await asyncio.gather(*[spend_1() for _ in range(300)])
     assert len(heard) == tracker.total_cost == 300
     assert len(started) <= 12
 
