@@ -55,9 +55,9 @@ def values_at(source: Any, *paths: str) -> list[Any]:
         for item in source:
             found += values_at(item, *paths)
     elif paths:
-        fields = fields_of(source)
-        for name, rest in _first_steps(paths):
-            if name in fields:
+        fields, steps = fields_of(source), _first_steps(paths)
+        for name in filter(fields.__contains__, steps):
+            for rest in steps[name]:
                 found += values_at(fields[name], *rest)
     elif source is not None:
         found.append(source.value if isinstance(source, Enum) else source)
@@ -65,13 +65,14 @@ def values_at(source: Any, *paths: str) -> list[Any]:
 
 
 @lru_cache(maxsize=256)
-def _first_steps(paths: tuple[str, ...]) -> list[tuple[str, list[str]]]:
-    """The first name of each path, in snake and in camel case, with the path that is left."""
-    steps = []
+def _first_steps(paths: tuple[str, ...]) -> dict[str, list[list[str]]]:
+    """The first name of each path, in snake and in camel case, with the paths that are left."""
+    steps: dict[str, list[list[str]]] = {}
     for path in paths:
         name, *rest = path.split(".", 1)
         in_camel_case = re.sub(r"_(.)", lambda match: match[1].upper(), name)
-        steps += [(spelling, rest) for spelling in dict.fromkeys((name, in_camel_case))]
+        for spelling in dict.fromkeys((name, in_camel_case)):
+            steps.setdefault(spelling, []).append(rest)
     return steps
 
 
