@@ -7,7 +7,7 @@ rate. The export has a row for each call. While each command runs in a process o
 makes a charge every 50 ms, and notes the longest.
 """
 
-import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -115,17 +115,22 @@ def _beside_live_calls(command, status, url, folder, live):
     program = [sys.executable, "-m", "executionkit_integrations", name, url, *arguments]
     with (folder / "output").open("w") as output:
         process = subprocess.Popen(program, stdout=output)
-    longest, began = 0.0, time.monotonic()
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+    longest, peak_kb, began = 0.0, 0, time.monotonic()
+    while process.poll() is None:
         before = time.monotonic()
         live.charge(0.01)
         longest = max(longest, time.monotonic() - before)
+        peak_kb = max(peak_kb, _peak_kb(process.pid))
         time.sleep(0.05)
-    _, wait_status, used = ended
-    process.returncode = os.waitstatus_to_exitcode(wait_status)
     assert process.returncode == status, (folder / "output").read_text()
     seconds = time.monotonic() - began
-    return f"{seconds:.0f} s", f"{used.ru_maxrss / 1024:.0f} MB", f"{longest * 1000:.0f} ms"
+    return f"{seconds:.1f} s", f"{peak_kb / 1024:.0f} MB", f"{longest * 1000:.0f} ms"
+
+
+def _peak_kb(pid):
+    """0 once it has ended. `ru_maxrss` will not do, as a child's starts at its parent's."""
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[1]) if peak else 0
 
 
 def main(count=1_000_000):
