@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import json
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from functools import partial
@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker, Rates, UnknownModelError
+from executionkit_integrations._tracker.waits import Bell
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import Reply, langchain_models
 from tests.loopback.server import Server
@@ -417,14 +418,14 @@ async def test_a_direct_call_uses_its_store_off_the_loop(
 ):
     provider.reply = reply
     handler = LangChainCostHandler(CostTracker(store=sqlite_url, max_cost=5), **RATES)
-    waits, result = [], Future.result
+    waits, listen = [], Bell.listen
 
-    def noting_result(future, timeout=None):
-        if asyncio._get_running_loop() and timeout:
-            waits.append(timeout)
-        return result(future, timeout)
+    def listen_and_note(bell, seconds):
+        if asyncio._get_running_loop():
+            waits.append(seconds)
+        listen(bell, seconds)
 
-    monkeypatch.setattr(Future, "result", noting_result)
+    monkeypatch.setattr(Bell, "listen", listen_and_note)
     with handler:
         await asyncio.gather(sdk(provider, streamed), return_exceptions=True)
     status = await handler.tracker.astatus()
