@@ -86,15 +86,23 @@ def _read(name: str) -> dict[str, Any]:
 
 def _hint(error: Exception, lines: list[str]) -> str:
     """What the parser's message leaves out. No line is quoted, as the file may be any other."""
+    if "twice" in str(error) or "overwrite" in str(error):
+        return " Give each model and each key once."
     at = re.search(r"line (\d+), column", str(error))
     *above, line = [line.strip(" \t") for line in lines[: int(at[1]) if at else None]]
     if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
         return f" The line has the character {unicodedata.name(odd[0], ascii(odd[0]))}. Retype it."
+    if line.startswith("```"):
+        return " Remove the Markdown fence around the text."
+    if line.startswith("[models"):
+        return ' A model\'s name goes in straight quotes, as in [models."openai/gpt-4.1"].'
     key = line.partition("=")[0].strip()
+    if key == "unit":
+        return f" Write {_UNITS}."
     if key not in _LONG_CONTEXT_KEYS:
         return ""
     table = next((line for line in reversed(above) if line.startswith("[")), "the file")
-    return f" In {table}, give {key} once, as a plain number such as 0.50 with no currency sign."
+    return f" In {table}, {key} must be a plain number such as 0.50, with no currency sign."
 
 
 class _Reader:
