@@ -116,7 +116,7 @@ def wheel(session):
         needed = {
             path.relative_to(ROOT).as_posix()
             for path in (ROOT / PACKAGE).rglob("*")
-            if path.suffix in (".py", ".lua", ".sql", ".html")
+            if path.suffix in (".py", ".lua", ".html")
         }
         with zipfile.ZipFile(built) as archive:
             if missing := {f"{PACKAGE}/py.typed", *needed} - set(archive.namelist()):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 
+from .._accounts.comparison import add_up
 from .._accounts.repricing import Repricing
 from .._accounts.stored import account_for
 from .._books.books import Books
@@ -62,7 +63,7 @@ def _table(repricing: Repricing, days: Days) -> Table:
     sums = repricing.sums
     in_order = sorted(sums, key=lambda key: (bool(key[1]), -sums[key]["before"], key))
     rows = [_cells(model or "(none)", sums[model, reason], reason) for model, reason in in_order]
-    rows.append(_cells("total", sum(sums.values(), Counter()), ""))
+    rows.append(_cells("total", add_up(sums.values()), ""))
     notes = []
     if repricing.lost_days:
         lost = Days(min(repricing.lost_days), max(repricing.lost_days)).in_words()

@@ -81,12 +81,13 @@ class Meter(Payer):
 
     def check(self, what: str) -> None:
         """Refuse something that is not a model call, such as a tool, once a cap is reached."""
-        run_sync(self._check(what))
+        run_sync(self.checking(what))
 
     async def acheck(self, what: str) -> None:
-        await run_async(self._check(what))
+        await run_async(self.checking(what))
 
-    def _check(self, what: str) -> Work[None]:
+    def checking(self, what: str) -> Work[None]:
+        """As `check`, for a caller that is itself such work."""
         try:
             error = yield from self._refusal_of(what)
         except StoreUnavailableError as failure:

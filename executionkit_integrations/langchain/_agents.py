@@ -16,7 +16,7 @@ from .._meter.answer import Answer
 from .._meter.following import Follower
 from .._meter.threads import setting
 from .._meter.wrapped import result_of
-from .._tracker.waits import Wait, Work, run_async, run_sync
+from .._tracker.waits import Work, run_async, run_sync
 from .._values.errors import BudgetError, BudgetExceededError
 from . import _history
 from ._events import ListeningBlock
@@ -148,8 +148,7 @@ class GraphRun(AgentRun, Follower):
         may_pause = self.on_limit == "interrupt" and not handler._meter.is_observer
         if may_pause and _history.open_calls(state["messages"]):
             try:
-                meter, what = handler._meter_for(ensure_config()), "The next tool"
-                yield Wait(partial(meter.check, what), partial(meter.acheck, what))
+                yield from handler._meter_for(ensure_config()).checking("The next tool")
             except BudgetError as error:
                 # Any other kind is met again by each tool, which is answered before it is raised.
                 self._pause_if_asked(error)

@@ -10,7 +10,7 @@ from .._meter.handler import Handler
 from .._meter.scope import Scope
 from .._meter.threads import setting
 from .._meter.wrapped import Wrapped, result_of
-from .._tracker.waits import Wait, Work, run_async, run_sync
+from .._tracker.waits import Work, run_async, run_sync
 from .._values.errors import BudgetError
 from ._scope import as_a_step, ours_in, scope_of
 from ._steps import TOOL
@@ -44,10 +44,9 @@ def _scope(call: Wrapped) -> Scope | None:
 
 def _run(scope: Scope, call: Wrapped) -> Work[Any]:
     tool, given = call.instance, call.kwargs
-    what = f"The tool {tool.name!r}"
     try:
         for meter in scope.meters:
-            yield Wait(partial(meter.check, what), partial(meter.acheck, what))
+            yield from meter.checking(f"The tool {tool.name!r}")
     except BudgetError as error:
         refusal = scope.to_raise(error)
         # So that tracers show a refused tool as a run that failed.
