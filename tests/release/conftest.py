@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -63,6 +64,7 @@ def worker_of(tmp_path_factory):
 @pytest.fixture
 def released(request, worker_of):
     worker = worker_of(request.param)
+    _wait_if_a_period_is_about_to_turn()
     yield worker
     worker.kill()
 
@@ -71,6 +73,13 @@ def released(request, worker_of):
 def store(request):
     """The URL of an empty store."""
     return request.getfixturevalue(f"{request.param}_url")
+
+
+def _wait_if_a_period_is_about_to_turn():
+    """Two releases' figures agree only within one period. India's hours turn at UTC's half past."""
+    seconds_left = -time.time() % 1800
+    if seconds_left < 30:
+        time.sleep(seconds_left)
 
 
 def _export(release, directory):
