@@ -9,6 +9,8 @@ from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
+from ._forks import note_end_of_thread
+
 T = TypeVar("T")
 
 
@@ -16,8 +18,15 @@ def start_daemon(name: str, work: Callable[[], None]) -> bool:
     """Returns False if no thread can start now. The thread gets none of the caller's context."""
     if sys.is_finalizing():  # Python 3.11 would wait for the thread for ever.
         return False
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            note_end_of_thread()
+
     try:
-        Context().run(lambda: threading.Thread(target=work, name=name, daemon=True).start())
+        Context().run(lambda: threading.Thread(target=run, name=name, daemon=True).start())
     except RuntimeError:
         return False
     return True

@@ -15,6 +15,7 @@ from redis.retry import Retry
 
 from ..._values.errors import StoreUnavailableError
 from .._errors import newer_format, no_answer, unavailable
+from .._forks import between_forks
 from .._format import FORMAT_VERSION
 from .address import Client, identity_of, identity_of_client, options_of_url
 from .scripts import Job, key_of
@@ -67,7 +68,8 @@ class Link:
 
     def _send(self, command: Callable[[Client], T]) -> T:
         try:
-            return self._attempt(command)
+            with between_forks():
+                return self._attempt(command)
         except _FAILURES as cause:
             error = self._explain(cause)
         except Exception as cause:

@@ -15,6 +15,7 @@ import psycopg
 
 from ..._contract import Access
 from ..._errors import RefusedError, no_answer, unavailable
+from ..._forks import between_forks
 from ..._format import balance_from, encode_entry, to_json
 from ..._requests import Fields, request_for
 from ..._types import OPEN, Outcome, Write
@@ -102,7 +103,7 @@ class PostgresStore(SqlStore):
         self, purpose: Purpose, statements: Sequence[Statement], deadline: float
     ) -> list[Rows]:
         is_writing = purpose == "writing"
-        with self._connections.lend(purpose, deadline) as connection:
+        with between_forks(), self._connections.lend(purpose, deadline) as connection:
             try:
                 results = _send(connection, is_writing, statements)
             except ServerError as error:
