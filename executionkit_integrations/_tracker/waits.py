@@ -7,6 +7,7 @@ work at its `yield`, and the work must not wait again after that.
 
 import asyncio
 import queue
+import threading
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from functools import partial
@@ -56,40 +57,57 @@ async def run_async(work: Work[T]) -> T:
 class Bell:
     """Wakes one thread or task, from any thread. A ring is kept until it is heard.
 
-    It uses no lock. So a finalizer may ring it, and servers that forbid waiting for a lock on their
-    event loop, such as `langgraph dev`, allow a deliberate short wait for it.
+    Ringing takes no lock, so a finalizer may do it.
     """
 
     def __init__(self) -> None:
         self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._wake_task: Callable[[], object] | None = None
+        self._wake: Callable[[], object] | None = None
 
     def ring(self) -> None:
         self._rings.put(None)
-        if wake_task := self._wake_task:
-            with suppress(RuntimeError):  # The task's loop has closed.
-                wake_task()
+        if wake := self._wake:
+            with suppress(RuntimeError):  # The thread is awake, or the task's loop has closed.
+                wake()
 
     def wait(self, seconds: float) -> Wait:
         """Until it rings, or for this long."""
         return Wait(partial(self.listen, seconds), partial(self.alisten, seconds))
 
     def listen(self, seconds: float) -> None:
-        with suppress(queue.Empty):
-            self._rings.get(timeout=seconds)
+        if asyncio._get_running_loop():
+            # Servers such as `langgraph dev` forbid waiting for a lock here, however briefly.
+            with suppress(queue.Empty):
+                self._rings.get(timeout=seconds)
+        else:
+            self._wait_on_a_lock(seconds)
         self._clear()
 
     async def alisten(self, seconds: float) -> None:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         timer = loop.call_later(seconds, woken.set)
-        self._wake_task = partial(loop.call_soon_threadsafe, woken.set)
+        self._wake = partial(loop.call_soon_threadsafe, woken.set)
         try:
             if self._rings.empty():
                 await woken.wait()
         finally:
-            self._wake_task = None
+            self._wake = None
             timer.cancel()
         self._clear()
+
+    def _wait_on_a_lock(self, seconds: float) -> None:
+        """Before Python 3.13, a queue waits for ever if its time runs out in a signal's handler.
+
+        It may also do so if the time is very short.
+        """
+        asleep = threading.Lock()
+        asleep.acquire()
+        self._wake = asleep.release
+        try:
+            if self._rings.empty():
+                asleep.acquire(timeout=seconds)
+        finally:
+            self._wake = None
 
     def _clear(self) -> None:
         while not self._rings.empty():

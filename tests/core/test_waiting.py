@@ -1,10 +1,14 @@
-"""A line of waiters moves on, whatever becomes of the event loops in it."""
+"""A line of waiters moves on, whatever becomes of the threads and event loops in it."""
 
 import asyncio
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from executionkit_integrations import BudgetBusyError
 from executionkit_integrations._tracker import queues
 from tests.core.calls import metered, new_call, started, waiters
 
@@ -53,3 +57,18 @@ async def test_a_loop_that_waits_for_a_thread_does_not_keep_that_thread_in_line(
         await task
         call.release()
     assert not waiters(handler)
+
+
+def test_a_wait_runs_out_though_a_signals_handler_outlasts_it(elsewhere):
+    handler = metered(max_cost=0.1, max_wait=0.15)
+    holder = elsewhere(lambda: started(handler))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.2))
+    sender = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    sender.start()
+    try:
+        with pytest.raises(BudgetBusyError):
+            started(handler)
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+    holder.release()
