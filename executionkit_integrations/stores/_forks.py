@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 # Work that has taken this long is waiting for the network, where it holds no such lock.
@@ -51,13 +51,13 @@ def note_end_of_thread() -> None:
 def _before_fork() -> None:
     forker = threading.get_native_id()
 
-    def holding_up(threads: list[tuple[int, float]]) -> list[int]:
+    def holding_up(threads: Iterable[tuple[int, float]]) -> list[int]:
         long_ago = time.monotonic() - _PATIENCE_SECONDS
         return [thread for thread, began in threads if thread != forker and began > long_ago]
 
     _forking.add(forker)
-    _wait_while(lambda: bool(holding_up(list(_working.copy().values()))))
-    _wait_while(lambda: any(map(_is_alive, holding_up(list(_ending.copy())))))
+    _wait_while(lambda: bool(holding_up(_working.copy().values())))
+    _wait_while(lambda: any(map(_is_alive, holding_up(_ending.copy()))))
 
 
 def _is_alive(thread: int) -> bool:
