@@ -1,5 +1,6 @@
 """Fixtures and rules for all the tests."""
 
+import asyncio
 import gc
 import os
 import sys
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from executionkit_integrations._meter import history
+from executionkit_integrations._tracker.waits import Bell
 from executionkit_integrations._wire import outgoing
 from tests.loopback import Provider
 from tests.sampling import mark_matrices
@@ -65,6 +67,20 @@ def _nothing_is_remembered():
 def provider():
     with Provider() as provider:
         yield provider
+
+
+@pytest.fixture
+def loop_waits(monkeypatch):
+    """The seconds for which each blocking wait on an event loop was allowed to last."""
+    waits, listen = [], Bell.listen
+
+    def listen_and_note(bell, seconds):
+        if asyncio._get_running_loop():
+            waits.append(seconds)
+        listen(bell, seconds)
+
+    monkeypatch.setattr(Bell, "listen", listen_and_note)
+    return waits
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.

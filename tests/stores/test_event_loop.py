@@ -14,7 +14,6 @@ from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CallUsage, CostTracker
 from executionkit_integrations._tracker import shared_client, threads, writer
-from executionkit_integrations._tracker.waits import Bell
 from executionkit_integrations._values.usage import Reply
 from tests.core.calls import metered, new_call
 from tests.stores.books import balance, books_at
@@ -104,22 +103,16 @@ async def test_a_settle_that_a_loop_did_not_wait_for_lands_at_once(sqlite_url, m
     wait_until(lambda: balance(books_at(sqlite_url), "acme") == (10**12, 0))
 
 
-async def test_settles_hold_up_one_pass_of_the_loop_for_only_so_long(stuck, monkeypatch):
+async def test_settles_hold_up_one_pass_of_the_loop_for_only_so_long(
+    stuck, loop_waits, monkeypatch
+):
     tracker, block = stuck
-    waits, listen = [], Bell.listen
-
-    def listen_and_note(bell, seconds):
-        if threading.current_thread() is threading.main_thread():
-            waits.append(seconds)
-        listen(bell, seconds)
-
-    monkeypatch.setattr(Bell, "listen", listen_and_note)
     with block:
         tracker.charge(1)
     assert tracker.total_cost == 1
-    waits.clear()
+    loop_waits.clear()
     tracker.charge(1)
-    assert waits == [0]
+    assert loop_waits == [0]
 
     assert tracker.total_cost == 2
     await asyncio.sleep(0)  # A new pass.

@@ -15,7 +15,6 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 
 from executionkit_integrations import BudgetExceededError, CostTracker, Rates, UnknownModelError
-from executionkit_integrations._tracker.waits import Bell
 from executionkit_integrations.langchain import LangChainCostHandler
 from tests.loopback import Reply, langchain_models
 from tests.loopback.server import Server
@@ -414,19 +413,11 @@ def test_a_direct_stream_that_is_left_unread_is_charged(provider, is_closed):
 @pytest.mark.parametrize("reply", [Reply(), Reply(status=400), Reply(drop=True)])
 @whole_and_streamed
 async def test_a_direct_call_uses_its_store_off_the_loop(
-    provider, sqlite_url, monkeypatch, backoffs, sdk, reply, streamed
+    provider, sqlite_url, loop_waits, backoffs, sdk, reply, streamed
 ):
     provider.reply = reply
     handler = LangChainCostHandler(CostTracker(store=sqlite_url, max_cost=5), **RATES)
-    waits, listen = [], Bell.listen
-
-    def listen_and_note(bell, seconds):
-        if asyncio._get_running_loop():
-            waits.append(seconds)
-        listen(bell, seconds)
-
-    monkeypatch.setattr(Bell, "listen", listen_and_note)
     with handler:
         await asyncio.gather(sdk(provider, streamed), return_exceptions=True)
     status = await handler.tracker.astatus()
-    assert (waits, status.reserved, status.total_cost > 0) == ([], 0, not reply.status)
+    assert (loop_waits, status.reserved, status.total_cost > 0) == ([], 0, not reply.status)
